@@ -1,0 +1,1 @@
+"""A scheduler replica: one module per loop, and the runner that they share."""

@@ -1,0 +1,1 @@
+"""Manifests, quantities and the lifecycle. No I/O."""

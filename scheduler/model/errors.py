@@ -1,0 +1,37 @@
+"""Errors, sorted by what the caller does next. "Does not fit" is a result, not an error."""
+
+
+class BerthError(Exception):
+    """Something failed; the message names the cause."""
+
+    exit_code = 1
+
+
+class InvalidInput(BerthError, ValueError):
+    """The request is wrong as written. Nothing was changed."""
+
+    exit_code = 2
+
+
+class NotFound(InvalidInput):
+    """The request names something that does not exist."""
+
+
+class Refused(BerthError):
+    """The request is well formed, but the cluster's state or the role's rights forbid it."""
+
+
+class Fenced(Refused):
+    """Another worker owns this node."""
+
+
+class SchemaMismatch(BerthError):
+    """The database is not at the schema version of this release."""
+
+
+class Unavailable(BerthError):
+    """The database cannot be used at present. Trying again may succeed."""
+
+
+class Contended(Unavailable):
+    """The transaction lost a race and was rolled back. The connection is still good."""

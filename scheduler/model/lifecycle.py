@@ -1,0 +1,71 @@
+"""A task's states, and the one table of who may move it between them.
+
+The store compiles `MOVES` into the database, which consults it on every move.
+"""
+
+from enum import StrEnum
+
+
+class Status(StrEnum):
+    PENDING = "pending"
+    ASSIGNED = "assigned"
+    CREATING = "creating"
+    STARTING = "starting"
+    RUNNING = "running"
+    STOPPING = "stopping"
+    STOPPED = "stopped"
+    LOST = "lost"
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    TERMINATED = "terminated"
+    REJECTED = "rejected"
+
+
+class Desired(StrEnum):
+    RUNNING = "running"
+    STOPPED = "stopped"
+    TERMINATED = "terminated"
+
+
+class Owner(StrEnum):
+    SCHEDULER = "scheduler"
+    WORKER = "worker"
+    USER = "user"  # and the reconciler, which acts on what users declared
+    OPERATOR = "operator"  # `node remove`: vouches that a silent node's processes are gone
+
+
+S = Status
+ENDED = frozenset({S.SUCCEEDED, S.FAILED, S.TERMINATED, S.REJECTED})
+TAKEN_UP = frozenset({S.CREATING, S.STARTING, S.RUNNING, S.STOPPING, S.STOPPED})
+_ON_A_LIVE_NODE = TAKEN_UP | {S.ASSIGNED}
+START_UP = (S.ASSIGNED, S.CREATING, S.STARTING, S.RUNNING)
+
+_TABLE: dict[Owner, dict[Status, set[Status]]] = {
+    Owner.SCHEDULER: {
+        S.PENDING: {S.ASSIGNED, S.REJECTED},
+        **{status: {S.LOST} for status in _ON_A_LIVE_NODE},
+    },
+    Owner.WORKER: {
+        S.ASSIGNED: {S.CREATING},
+        S.CREATING: {S.STARTING, S.STOPPING, S.FAILED},
+        S.STARTING: {S.RUNNING, S.STOPPING, S.FAILED},
+        S.RUNNING: {S.STOPPING, S.SUCCEEDED, S.FAILED},
+        S.STOPPING: {S.STOPPED, S.TERMINATED, S.FAILED},
+        S.STOPPED: {S.STARTING, S.TERMINATED, S.FAILED},
+        S.LOST: set(_ON_A_LIVE_NODE),  # back to where it was, when its worker returns
+    },
+    # With no worker involved there is no process to wait for.
+    Owner.USER: {
+        S.PENDING: {S.STOPPED, S.TERMINATED},
+        S.ASSIGNED: {S.STOPPED, S.TERMINATED},
+        S.STOPPED: {S.PENDING, S.ASSIGNED, S.TERMINATED},
+    },
+    Owner.OPERATOR: {status: {S.TERMINATED} for status in _ON_A_LIVE_NODE | {S.LOST}},
+}
+
+MOVES = frozenset(
+    (owner, old, new)
+    for owner, moves in _TABLE.items()
+    for old, targets in moves.items()
+    for new in targets
+)

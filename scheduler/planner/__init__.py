@@ -1,0 +1,1 @@
+"""Every decision, as a pure function: a snapshot in, decisions out."""

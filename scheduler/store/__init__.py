@@ -1,0 +1,1 @@
+"""Tables and every SQL statement: the only code that knows PostgreSQL."""

@@ -1,0 +1,1 @@
+"""The agent that runs the tasks assigned to one node."""
