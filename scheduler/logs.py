@@ -1,0 +1,21 @@
+"""The daemons' logs: on standard error, as JSON unless that is a terminal."""
+
+import sys
+
+import structlog
+
+
+def configure() -> None:
+    renderer: structlog.typing.Processor = structlog.processors.JSONRenderer()
+    if sys.stderr.isatty():
+        renderer = structlog.dev.ConsoleRenderer(repr_native_str=True)  # escapes users' text
+    structlog.configure(
+        processors=[
+            structlog.processors.add_log_level,
+            structlog.processors.TimeStamper(fmt="iso"),
+            structlog.processors.format_exc_info,  # never a frame's locals, which may hold secrets
+            renderer,
+        ],
+        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
+        cache_logger_on_first_use=True,
+    )

@@ -1,0 +1,233 @@
+"""What a manifest can declare. `model_dump()` is the stored form, JSON mode the manifest form."""
+
+import re
+from collections.abc import Iterable, Mapping
+from difflib import get_close_matches
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from scheduler.model import fields as f
+from scheduler.model.fields import Mistake
+from scheduler.model.quantities import format_amount, quote
+
+DEFAULT_REQUESTS = {"cpu": 100, "memory": 128 * 2**20}
+MAX_GANG = 10_000  # it is assigned in one transaction
+MAX_GPUS = 1024  # each is a numbered device
+
+Strategy = Annotated[Literal["spread", "best-fit"], f.AnyCase]
+NodeStatus = Annotated[Literal["ready", "cordoned", "draining", "offline"], f.AnyCase]
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    matches = get_close_matches(word[:100].lower(), list(known), n=1)
+    return f"; did you mean {quote(matches[0])}?" if matches else ""
+
+
+def _some() -> Any:
+    return Field(default_factory=list, max_length=f.MAX_ENTRIES, fail_fast=True)
+
+
+class Entry(BaseModel):
+    model_config = ConfigDict(extra="forbid", defer_build=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_and_present(cls, data: Any) -> Any:
+        if not isinstance(data, Mapping):
+            return data
+        known = cls.__pydantic_fields__
+        for key in data:
+            if key not in known:
+                hint = suggest(str(key), known) or f"; the keys here are {', '.join(known)}"
+                raise Mistake(f"unknown key{hint}", str(key))
+        return {key: value for key, value in data.items() if not f.absent(value)}
+
+
+class Pool(Entry):
+    name: f.Name
+    strategy: Strategy = "spread"
+    overcommit: f.Ratios = {}
+    hold_after: f.Duration | None = None
+
+
+class Node(Entry):
+    name: f.NodeName
+    pool: f.Name = "default"
+    status: NodeStatus | None = None
+    address: f.Word | None = None
+    labels: f.Labels = {}
+    capacity: f.Offered
+    allocatable: f.Offered = {}
+    port_range: f.PortRange = (30000, 32767)
+    host_paths: list[f.AbsolutePath] = _some()
+
+    @model_validator(mode="after")
+    def _within_capacity(self) -> Self:
+        for resource, amount in self.allocatable.items():
+            if amount > (capacity := self.capacity.get(resource, 0)):
+                cause = f"more than the capacity of {format_amount(resource, capacity)}"
+                raise Mistake(cause, "allocatable", resource)
+        if self.capacity.get("gpu", 0) > MAX_GPUS:
+            raise Mistake(f"more than the limit of {MAX_GPUS} devices", "capacity", "gpu")
+        self.__dict__["allocatable"] = self.capacity | self.allocatable
+        return self
+
+
+class Volume(Entry):
+    name: f.Name
+    node: f.NodeName | None = None
+    shared: bool = False
+
+
+class Port(Entry):
+    target: f.PortNumber
+    published: f.PortNumber | None = None
+    protocol: Annotated[Literal["tcp", "udp"], f.AnyCase] = "tcp"
+
+
+def _short_port(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return value
+    match = re.fullmatch(r"(?:([0-9]+):)?([0-9]+)(?:/(\w+))?", f.text(value).strip())
+    if not match:
+        raise ValueError(f"{quote(value)} is not a port; write it like 80, 8080:80 or 53:53/udp")
+    return dict(zip(("published", "target", "protocol"), match.groups(), strict=True))
+
+
+class Mount(Entry):
+    volume: f.Name | None = None
+    host_path: f.AbsolutePath | None = None
+    path: f.AbsolutePath
+    read_only: bool = False
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if (self.volume is None) == (self.host_path is None):
+            raise ValueError("give either volume or host_path")
+        return self
+
+
+class Health(Entry):
+    http: f.UrlPath | None = None
+    tcp: bool = False
+    command: f.Command | None = None
+    port: f.PortNumber | None = None
+    interval: f.Duration = 2.0
+    timeout: f.Duration = 2.0
+    failures: f.Count = 3
+    start_period: f.Duration = 60.0
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        if sum(map(bool, (self.http, self.tcp, self.command))) != 1:
+            raise ValueError("give one of http: /path, tcp: true and command: [...]")
+        for name in ("interval", "timeout"):
+            if getattr(self, name) < 0.05:
+                raise Mistake("must be at least 50ms", name)
+        return self
+
+
+class Update(Entry):
+    parallelism: f.Count = 1
+    max_unavailable: Annotated[int, f.integer(0, f.MAX_COUNT)] = 1
+    deadline: f.Duration = 600.0
+    on_failure: Annotated[Literal["rollback", "halt"], f.AnyCase] = "rollback"
+
+
+class Workload(Entry):
+    name: f.Name
+    image: f.Word | None = None
+    command: f.Command | None = None
+    user: f.Word | None = None
+    env: f.Env = {}
+    requests: f.Requested = DEFAULT_REQUESTS
+    limits: f.Requested = {}
+    constraints: f.Constraints = {}
+    ports: list[
+        Annotated[Port, BeforeValidator(_short_port, json_schema_input_type=Port | str | int)]
+    ] = _some()
+    mounts: list[Mount] = _some()
+    pool: f.Name = "default"
+    node: f.NodeName | None = None
+    strategy: Strategy | None = None
+    spread_by: f.LabelKey | None = None
+    priority: Annotated[int, f.integer(-(10**9), 10**9)] = 0
+    preemptible: bool = False
+    max_per_node: f.Count | None = None
+    stop_grace: f.Duration = 10.0
+    health: Health | None = None
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        stated = self.requests if "requests" in self.model_fields_set else {}
+        for resource, limit in self.limits.items():
+            if resource not in DEFAULT_REQUESTS:
+                raise Mistake("only cpu and memory can be limited", "limits", resource)
+            if limit < stated.get(resource, 0):
+                request = format_amount(resource, stated[resource])
+                raise Mistake(f"below the request of {request}", "limits", resource)
+            if limit == 0:
+                raise Mistake("must be above 0; leave it out for no limit", "limits", resource)
+        counted = {name: amount for name, amount in stated.items() if amount}
+        self.__dict__["requests"] = {
+            n: stated.get(n, d) for n, d in DEFAULT_REQUESTS.items()
+        } | counted
+        if self.ports:
+            _no_repeats(
+                "ports", [p.published and f"{p.published}/{p.protocol}" for p in self.ports]
+            )
+        if self.mounts:
+            _no_repeats("mounts", [mount.path for mount in self.mounts])
+        if self.health and not self.health.command:
+            targets = [port.target for port in self.ports if port.protocol == "tcp"]
+            self.health.port = self.health.port or next(iter(targets), None)
+            if self.health.port not in targets:
+                raise Mistake("must be the target of one of the TCP ports", "health", "port")
+        return self
+
+    def spec(self) -> dict[str, Any]:
+        """What makes a revision, beside `env`: changing the rest replaces no task."""
+        return self.model_dump(exclude={"name", "env", "replicas", "update"}, exclude_none=True)
+
+
+def _no_repeats(field: str, values: list[Any]) -> None:
+    for index, value in enumerate(values):
+        if value and value in values[:index]:
+            raise Mistake(f"{quote(value)} is repeated", field, index)
+
+
+class Service(Workload):
+    replicas: f.Replicas = 1
+    update: Update = Field(default_factory=Update)
+    stop_delay: f.Duration = 1.0
+
+
+class Task(Workload):
+    count: Annotated[int, f.integer(0, f.MAX_COUNT)] | None = None
+    on_no_fit: Annotated[Literal["wait", "reject"], f.AnyCase] = "wait"
+    retries: Annotated[int, f.integer(0, 1000)] = 0
+    timeout: f.Duration | None = None
+    gang: bool = False
+
+    @model_validator(mode="after")
+    def _runnable(self) -> Self:
+        if self.gang and not 0 < (self.count or 0) <= MAX_GANG:
+            raise Mistake(f"a gang needs a count between 1 and {MAX_GANG:,}", "gang")
+        if self.timeout == 0:
+            raise Mistake("must be above 0; leave it out for no timeout", "timeout")
+        return self
+
+
+def _section() -> Any:
+    return Field(default_factory=list, fail_fast=True)
+
+
+class Sections(Entry):
+    """A Berth manifest."""
+
+    pools: list[Pool] = _section()
+    nodes: list[Node] = _section()
+    volumes: list[Volume] = _section()
+    services: list[Service] = _section()
+    tasks: list[Task] = _section()

@@ -1,0 +1,237 @@
+"""The kinds of value in a manifest: how each is read, written back and described to editors.
+
+A value arrives as text from a file, or as any JSON value from Python.
+"""
+
+import re
+import shlex
+from collections.abc import Callable, Mapping
+from decimal import Decimal, InvalidOperation
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, PlainSerializer, PlainValidator, WithJsonSchema
+
+from scheduler.model import quantities
+from scheduler.model.document import Null
+from scheduler.model.quantities import BASIC, quote
+
+MAX_TEXT = 128 * 1024  # what Linux allows for one argument or variable
+MAX_ENTRIES = 1000  # of one list or mapping inside an entry
+MAX_COUNT = 1_000_000
+
+_UNSTORABLE = re.compile("[\0\ud800-\udfff]")
+_SCALAR = {"type": ["string", "number", "boolean"]}
+
+
+class Mistake(ValueError):
+    """A cause that lies deeper than the field being read."""
+
+    def __init__(self, cause: str, *path: str | int) -> None:
+        super().__init__(cause)
+        self.path = path
+
+
+def text(value: object) -> str:
+    if isinstance(value, bool):
+        return "true" if value else "false"
+    if not isinstance(value, str | int | float | Decimal):
+        kind = (
+            "nothing" if value is None else "a mapping" if isinstance(value, Mapping) else "a list"
+        )
+        raise ValueError(f"expected a single value, not {kind}")
+    result = str(value)
+    if len(result) > MAX_TEXT:
+        raise ValueError(f"longer than the limit of {MAX_TEXT:,} characters")
+    if _UNSTORABLE.search(result):
+        raise ValueError("contains a NUL character or half of a surrogate pair")
+    return result
+
+
+def matching(pattern: str, rule: str) -> Callable[[object], str]:
+    compiled = re.compile(pattern)
+
+    def read(value: object) -> str:
+        if not compiled.fullmatch(result := text(value)):
+            raise ValueError(f"{quote(result)} is not {rule}")
+        return result
+
+    return read
+
+
+def whole(low: int, high: int) -> Callable[[object], int]:
+    digits = matching(r"\s*[+-]?[0-9]{1,30}(\.0+)?\s*", "a whole number")
+
+    def read(value: object) -> int:
+        number = value if type(value) is int else int(digits(value).partition(".")[0])
+        if not low <= number <= high:
+            raise ValueError(f"{quote(number)} is out of range ({low} to {high})")
+        return number
+
+    return read
+
+
+def mapping(
+    key: Callable[[object], str], item: Callable[[str, Any], Any]
+) -> Callable[[object], dict[str, Any]]:
+    def read(value: object) -> dict[str, Any]:
+        if not isinstance(value, Mapping):
+            raise ValueError("expected a mapping, such as {name: value}")
+        if len(value) > MAX_ENTRIES:
+            raise ValueError(f"more than the limit of {MAX_ENTRIES} entries")
+        result = {}
+        for name, entry in value.items():
+            try:
+                name = key(name)
+                result[name] = item(name, entry)
+            except ValueError as error:
+                raise Mistake(str(error), str(name)) from error
+        return result
+
+    return read
+
+
+def field(read: Callable[[Any], Any], schema: dict[str, Any], write: Any = None) -> Any:
+    """Annotations for a field. `write` gives its manifest form, in JSON mode, for export."""
+
+    class Field:
+        def __iter__(self) -> Any:
+            yield PlainValidator(read)
+            yield WithJsonSchema(schema)
+            yield PlainSerializer(write or (lambda value: value), when_used="json-unless-none")
+
+        __is_annotated_types_grouped_metadata__ = True
+
+    return Field()
+
+
+def _object_of(schema: dict[str, Any]) -> dict[str, Any]:
+    return {"type": "object", "additionalProperties": schema}
+
+
+def integer(low: int, high: int) -> Any:
+    return field(whole(low, high), {"type": "integer", "minimum": low, "maximum": high})
+
+
+name = matching(r"[A-Za-z0-9_-]{1,128}", "a name: up to 128 letters, digits, - and _")
+node_name = matching(r"[A-Za-z0-9_.-]{1,253}", "a node name: up to 253 letters, digits, ., - and _")
+_label_key = matching(r"[^\x00-\x1f\x7f]{1,317}", "a label name: 1 to 317 printable characters")
+_variable = matching(r"[^=]{1,1024}", "a variable name: not empty, and without =")
+_resource_name = matching(r"[\w./-]{1,317}", "a resource name: letters, digits, ., /, - and _")
+port_number = whole(1, 65535)
+
+
+def _resource(value: object) -> str:
+    result = _resource_name(value)
+    if result not in BASIC and result.lower() in BASIC:
+        raise ValueError(f"resource names are case-sensitive; did you mean '{result.lower()}'?")
+    return result
+
+
+def _amounts(round_up: bool) -> Any:
+    return field(
+        mapping(_resource, lambda key, value: quantities.parse_amount(key, text(value), round_up)),
+        _object_of({"type": ["string", "number"]}),
+        lambda amounts: {key: quantities.format_amount(key, n) for key, n in amounts.items()},
+    )
+
+
+def _ratio(resource: str, value: object) -> Decimal:
+    if resource not in BASIC:
+        raise ValueError("only cpu, memory and disk can be overcommitted")
+    try:
+        ratio = Decimal(text(value))
+        if 0 < ratio <= 100 and ratio == round(ratio, 20):
+            return ratio
+    except InvalidOperation:
+        pass
+    raise ValueError(f"{quote(value)} is not a ratio above 0 and up to 100, such as 1.5")
+
+
+def _constraint(_: str, value: object) -> list[str] | dict[str, list[str]]:
+    def values(allowed: object) -> list[str]:
+        items = allowed if isinstance(allowed, list | tuple) else [allowed]
+        if not 0 < len(items) <= MAX_ENTRIES:
+            raise ValueError(f"list between 1 and {MAX_ENTRIES} values")
+        return sorted({text(item) for item in items})
+
+    if not isinstance(value, Mapping):
+        return values(value)
+    if list(value) != ["not"]:
+        raise ValueError("expected a value, a list of values or {not: ...}")
+    return {"not": values(value["not"])}
+
+
+def _command(value: object) -> list[str]:
+    if isinstance(value, str):
+        if re.search(r"[|&;<>$`*\n]", value.strip()):
+            raise ValueError("no shell runs this; for shell syntax write [sh, -c, '...']")
+        value = shlex.split(value)
+    if not isinstance(value, list | tuple) or not value or not text(value[0]):
+        raise ValueError("expected a program and its arguments, such as [sleep, '10']")
+    return [text(item) for item in value]
+
+
+def _path(value: object) -> str:
+    path = text(value)
+    parts = [part for part in path.split("/") if part not in ("", ".")]
+    if not path.startswith("/") or ".." in parts:
+        raise ValueError(f"{quote(path)} is not an absolute path without '..'")
+    return "/" + "/".join(parts)
+
+
+def _replicas(value: object) -> int | str:
+    if value == "every-node":
+        return "every-node"
+    try:
+        return whole(0, MAX_COUNT)(value)
+    except ValueError as error:
+        raise ValueError(f"{error}; replicas is a number or every-node") from error
+
+
+def _port_range(value: object) -> tuple[int, int]:
+    ends = value.split("-") if isinstance(value, str) else value
+    if not isinstance(ends, list | tuple) or len(ends) != 2:
+        raise ValueError("expected the first and last port, such as [30000, 32767]")
+    low, high = map(port_number, ends)
+    if low > high:
+        raise ValueError(f"the first port ({low}) is above the last ({high})")
+    return low, high
+
+
+def _label(_: str, value: object) -> str:
+    if len(result := text(value)) > 1024:
+        raise ValueError("longer than the limit of 1,024 characters")
+    return result
+
+
+def absent(value: object) -> bool:
+    return value is None or type(value) is Null
+
+
+_STRING = {"type": "string"}
+Name = Annotated[str, field(name, _SCALAR)]
+NodeName = Annotated[str, field(node_name, _SCALAR)]
+LabelKey = Annotated[str, field(_label_key, _STRING)]
+Word = Annotated[str, field(matching(r"[!-~]{1,1024}", "one word, without spaces"), _STRING)]
+UrlPath = Annotated[str, field(matching(r"/[!-~]{0,1024}", "a path such as /healthz"), _STRING)]
+AbsolutePath = Annotated[str, field(_path, _STRING)]
+PortNumber = Annotated[int, integer(1, 65535)]
+PortRange = Annotated[tuple[int, int], field(_port_range, {"type": ["array", "string"]})]
+Count = Annotated[int, integer(1, MAX_COUNT)]
+Replicas = Annotated[int | str, field(_replicas, {"type": ["integer", "string"]})]
+Command = Annotated[list[str], field(_command, {"type": ["array", "string"], "items": _SCALAR})]
+Labels = Annotated[dict[str, str], field(mapping(_label_key, _label), _object_of(_SCALAR))]
+Env = Annotated[
+    dict[str, str], field(mapping(_variable, lambda _, v: text(v)), _object_of(_SCALAR))
+]
+Constraints = Annotated[dict[str, Any], field(mapping(_label_key, _constraint), {"type": "object"})]
+Requested = Annotated[dict[str, int], _amounts(round_up=True)]
+Offered = Annotated[dict[str, int], _amounts(round_up=False)]
+Ratios = Annotated[
+    dict[str, Decimal], field(mapping(text, _ratio), _object_of({"type": ["number", "string"]}))
+]
+Duration = Annotated[
+    float,
+    field(lambda v: quantities.parse_duration(text(v)), _STRING, quantities.format_duration),
+]
+AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)

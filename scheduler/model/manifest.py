@@ -1,0 +1,89 @@
+"""Validation, the one place where input becomes a `Manifest` or a located mistake."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from pydantic import ValidationError
+
+from scheduler.model.document import Document, Path
+from scheduler.model.entries import Node, Pool, Sections, Service, Task, Volume, suggest
+from scheduler.model.errors import InvalidInput
+from scheduler.model.fields import MAX_COUNT, Mistake, absent
+from scheduler.model.quantities import quote
+
+MAX_SHOWN = 20
+_CAUSES = {
+    "missing": "is required",
+    "model_type": "expected a mapping of keys to values",
+    "list_type": "expected a list; start each entry with '- '",
+    "bool_parsing": "expected true or false",
+    "bool_type": "expected true or false",
+}
+
+
+@dataclass
+class Manifest:
+    """Valid entries by name. Whether the names that they refer to exist is for `changes`."""
+
+    pools: dict[str, Pool] = field(default_factory=dict)
+    nodes: dict[str, Node] = field(default_factory=dict)
+    volumes: dict[str, Volume] = field(default_factory=dict)
+    workloads: dict[str, Service | Task] = field(default_factory=dict)
+    _origins: dict[int, tuple[Document, Path]] = field(default_factory=dict)
+
+    def mistake(self, entry: object, path: Path, cause: str) -> InvalidInput:
+        document, start = self._origins[id(entry)]
+        return InvalidInput(_describe(document, start + path, cause))
+
+    def _add(self, document: Document, sections: Sections) -> None:
+        for section, entries in sections.__dict__.items():
+            named = getattr(self, section, self.workloads)
+            for index, entry in enumerate(entries):
+                self._origins[id(entry)] = document, (section, index)
+                if (first := named.setdefault(entry.name, entry)) is not entry:
+                    other, path = self._origins[id(first)]
+                    cause = f"{quote(entry.name)} is already the name of {_field(path)}"
+                    raise self.mistake(entry, ("name",), f"{cause} in {other.where(path)}")
+
+
+def validate(documents: Iterable[Document]) -> Manifest:
+    manifest = Manifest()
+    for document in documents:
+        data = document.data
+        if isinstance(data, Mapping):  # as in Compose, x-... keys are a place for anchors
+            data = {key: value for key, value in data.items() if not str(key).startswith("x-")}
+        try:
+            manifest._add(document, Sections.model_validate({} if absent(data) else data))
+        except ValidationError as error:
+            lines = [_explain(document, each) for each in error.errors()[:MAX_SHOWN]]
+            # Not chained: pydantic's own message quotes the input, env values included.
+            raise InvalidInput("\n".join(lines)) from None
+    total = 0
+    for entry in manifest.workloads.values():
+        size = entry.replicas if isinstance(entry, Service) else entry.count
+        total += size if isinstance(size, int) else 1
+        if total > MAX_COUNT:
+            raise manifest.mistake(entry, (), f"one apply may create at most {MAX_COUNT:,} tasks")
+    return manifest
+
+
+def _explain(document: Document, error: Any) -> str:
+    path, context = error["loc"], error.get("ctx", {})
+    cause = context.get("error") or _CAUSES.get(error["type"], error["msg"])
+    if isinstance(cause, Mistake):
+        path += cause.path
+    if error["type"] == "literal_error":
+        choices = context["expected"].split("'")[1::2]
+        cause = f"{quote(error['input'])} is not {context['expected']}"
+        cause += suggest(str(error["input"]), choices)
+    return _describe(document, path, str(cause))
+
+
+def _field(path: Path) -> str:
+    parts = (f"[{part}]" if isinstance(part, int) else f".{quote(part)[1:-1]}" for part in path)
+    return "".join(parts).removeprefix(".")
+
+
+def _describe(document: Document, path: Path, cause: str) -> str:
+    return ": ".join(filter(None, [document.where(path), _field(path), cause]))

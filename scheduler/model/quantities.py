@@ -1,0 +1,118 @@
+"""Amounts and durations, between the text that people type and the numbers that are stored.
+
+CPU is stored in millicores, memory and disk in bytes, and any other resource as a count.
+"""
+
+import math
+import re
+from decimal import Decimal
+from fractions import Fraction
+from functools import lru_cache
+
+BASIC = ("cpu", "memory", "disk")
+# Exact as a double, and a hundredfold overcommit of it still fits 63 bits.
+MAX_AMOUNT = 2**53
+MAX_SECONDS = 3650 * 86400
+
+_BINARY = {"Pi": 2**50, "Ti": 2**40, "Gi": 2**30, "Mi": 2**20, "Ki": 2**10}
+_DECIMAL = {"PB": 10**15, "TB": 10**12, "GB": 10**9, "MB": 10**6, "kB": 10**3, "B": 1}
+_BYTES = {unit.lower(): size for unit, size in (_BINARY | _DECIMAL).items()}
+_BYTES |= {f"{unit.lower()}b": size for unit, size in _BINARY.items()}
+_SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1, "ms": 0.001}
+
+_NUMBER = r"(?:[0-9]{1,30}(?:\.[0-9]{0,30})?|\.[0-9]{1,30})"
+_AMOUNT = re.compile(rf"([+-]?{_NUMBER}(?:[eE][+-]?[0-9]{{1,2}})?)\s*([A-Za-z]*)")
+_SPAN = re.compile(rf"({_NUMBER})\s*(ms|[dhms])\s*")
+
+
+def quote(value: object) -> str:
+    """A user's value as it may appear in a message: short, and without control characters."""
+    text = str(value)
+    return repr(text if len(text) <= 60 else text[:57] + "...")
+
+
+@lru_cache(maxsize=4096)
+def parse_amount(resource: str, text: str, round_up: bool = True) -> int:
+    """Requests round up and capacities down, so that rounding never overbooks."""
+    match = _AMOUNT.fullmatch(text.strip())
+    if not match:
+        example = {"cpu": "0.5 or 500m", "memory": "512Mi", "disk": "10Gi"}.get(resource, "2")
+        raise ValueError(f"{quote(text)} is not an amount; write it like {example}")
+    digits, unit = match.groups()
+    number = Fraction(Decimal(digits))
+    if number < 0:
+        raise ValueError(f"{quote(text)} is negative")
+    if resource == "cpu":
+        if unit not in ("", "m"):
+            raise ValueError(f"{quote(text)} is neither cores (0.5) nor millicores (500m)")
+        number *= 1 if unit else 1000
+    elif resource in BASIC:
+        number *= _unit_size(digits, unit) if number or unit else 0
+    elif unit or number.denominator != 1:
+        raise ValueError(
+            f"{quote(text)} is not a whole number, and {quote(resource)} is a counted resource "
+            "(only cpu, memory and disk take units)"
+        )
+    if number > MAX_AMOUNT:
+        raise ValueError(f"{quote(text)} is more than the limit of {MAX_AMOUNT:,} units")
+    return math.ceil(number) if round_up else math.floor(number)
+
+
+def _unit_size(digits: str, unit: str) -> int:
+    if size := _BYTES.get(unit.lower()):
+        return size
+    if not unit:
+        raise ValueError(f"'{digits}' needs a unit; did you mean {digits}Mi or {digits}Gi?")
+    if (guess := f"{unit.upper()}i") in _BINARY:
+        raise ValueError(f"'{digits}{unit}' is ambiguous; did you mean {digits}{guess}?")
+    raise ValueError(f"unknown unit {quote(unit)}; use Ki, Mi, Gi, Ti, or kB, MB, GB, TB")
+
+
+def format_amount(resource: str, amount: int) -> str:
+    """The shortest usual text that `parse_amount` reads back exactly."""
+    if resource == "cpu":
+        return f"{amount}m" if amount % 1000 else str(amount // 1000)
+    if resource not in BASIC or amount == 0:
+        return str(amount)
+    units = (_BINARY | _DECIMAL).items()
+    size, unit = max((size, unit) for unit, size in units if amount % size == 0)
+    return f"{amount // size}{unit}"
+
+
+def approximate(resource: str, amount: int) -> str:
+    """An amount for reading, rounded where the exact text would be long."""
+    exact = format_amount(resource, amount)
+    if resource in ("memory", "disk") and len(exact) > 6:
+        for unit, size in _BINARY.items():
+            if abs(amount) >= size:
+                return f"{amount / size:.1f}{unit}"
+    return f"{amount / 1000:.1f}" if resource == "cpu" and len(exact) > 5 else exact
+
+
+def ceiling(allocatable: int, overcommit: Decimal) -> int:
+    """Exact, where a double would make 100 x 1.15 into 114."""
+    numerator, denominator = overcommit.as_integer_ratio()
+    return allocatable * numerator // denominator
+
+
+def parse_duration(text: str) -> float:
+    """Seconds, from `500ms`, `10s`, `1h30m` or `7d`."""
+    text = text.strip()
+    if text == "0":
+        return 0.0
+    if re.fullmatch(_NUMBER, text):
+        raise ValueError(f"'{text}' needs a unit; did you mean {text}s?")
+    if not 0 < len(text) <= 60 or _SPAN.sub("", text):
+        raise ValueError(f"{quote(text)} is not a duration; write it like 500ms, 10s, 5m or 1h30m")
+    seconds = sum(float(number) * _SECONDS[unit] for number, unit in _SPAN.findall(text))
+    if seconds > MAX_SECONDS:
+        raise ValueError(f"{quote(text)} is longer than the limit of ten years")
+    return math.ceil(round(seconds * 1000, 6)) / 1000
+
+
+def format_duration(seconds: float) -> str:
+    millis = round(seconds * 1000)
+    for unit, size in _SECONDS.items():
+        if millis and millis % round(size * 1000) == 0:
+            return f"{millis // round(size * 1000)}{unit}"
+    return "0s"

@@ -1,0 +1,139 @@
+"""Connections, and the translation of the driver's errors into Berth's.
+
+Nothing depends on session state (settings, prepared statements, session locks), so that every
+statement also works through PgBouncer in transaction mode.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import msgspec
+import psycopg
+from psycopg.conninfo import conninfo_to_dict
+from psycopg.rows import dict_row, tuple_row
+
+from scheduler.model import errors
+
+Connection = psycopg.Connection[Any]
+Row = dict[str, Any]
+
+SCHEMA_VERSION = "0001"
+
+# A peer that vanishes without closing is noticed within about ten seconds.
+_DEFAULTS = {
+    "connect_timeout": 5,
+    "keepalives_idle": 4,
+    "keepalives_interval": 2,
+    "keepalives_count": 3,
+    "tcp_user_timeout": 10_000,
+}
+_BY_SQLSTATE: dict[str, type[errors.BerthError]] = {
+    "BE001": errors.Refused,
+    "BE002": errors.Fenced,
+    "BE003": errors.NotFound,
+    "23503": errors.Contended,  # a foreign key or
+    "23505": errors.Contended,  # a unique index stopped a race
+    "40001": errors.Contended,
+    "40P01": errors.Contended,
+    "55P03": errors.Contended,
+    "25006": errors.Unavailable,  # a read-only server: reconnecting finds the new primary
+    "25P03": errors.Unavailable,
+    "42501": errors.Refused,
+}
+_MISSING_SCHEMA = ("3F000", "42P01")
+
+
+def connect(url: str, name: str, *, writable: bool = False) -> Connection:
+    try:
+        stated = conninfo_to_dict(url)
+    except (psycopg.ProgrammingError, UnicodeError):
+        # libpq's message quotes the URL, password included.
+        raise errors.InvalidInput(
+            "the database URL cannot be read; write it like postgresql://user@host/database, "
+            "with any special characters in the password percent-encoded"
+        ) from None
+    if "@" in str(stated.get("host", ""))[1:] or (
+        "://" in url and "@" in str(stated.get("dbname", ""))
+    ):
+        raise errors.InvalidInput("percent-encode @ and / in the database URL's password")
+    settings: Row = _DEFAULTS | stated | {"application_name": name, "client_encoding": "UTF8"}
+    if writable or "," in str(stated.get("host", "")):
+        settings.setdefault("target_session_attrs", "read-write")
+    try:
+        return psycopg.connect(autocommit=True, prepare_threshold=None, **settings)
+    except psycopg.Error as error:
+        cause = _first_line(error).removeprefix("connection failed: ")
+        raise errors.Unavailable(
+            f"cannot connect to the database: {cause}; check --database-url or BERTH_DATABASE_URL"
+        ) from None
+
+
+def _first_line(error: psycopg.Error) -> str:
+    # The later lines quote rows and parameters, which may hold env values.
+    return error.diag.message_primary or " ".join(str(error).partition("\n")[0].split())
+
+
+@contextmanager
+def translated() -> Iterator[None]:
+    try:
+        yield
+    except psycopg.Error as error:
+        cause = _first_line(error)
+        if error.sqlstate in _MISSING_SCHEMA:
+            raise errors.SchemaMismatch(
+                "the database has no Berth schema; run `berth migrate`"
+            ) from error
+        if kind := _BY_SQLSTATE.get(error.sqlstate or ""):
+            raise kind(cause) from error
+        if isinstance(error, psycopg.OperationalError | psycopg.InterfaceError):
+            raise errors.Unavailable(f"the database is unavailable: {cause}") from error
+        if isinstance(error, psycopg.DataError):
+            raise errors.InvalidInput(cause) from error
+        raise errors.BerthError(f"the database refused: {cause}") from error
+
+
+def require_schema(conn: Connection) -> None:
+    found = value(conn, "SELECT max(version_num) FROM berth.alembic_version")
+    if found is None or found < SCHEMA_VERSION:
+        raise errors.SchemaMismatch(
+            f"the database's schema is at version {found or 'none'} and this release needs "
+            f"{SCHEMA_VERSION}; run `berth migrate`"
+        )
+    if found != SCHEMA_VERSION:
+        raise errors.SchemaMismatch(
+            f"the database's schema is at version {found}, which this release does not know "
+            f"(it needs {SCHEMA_VERSION}); upgrade Berth"
+        )
+
+
+def rows(conn: Connection, query: str, *args: Any, **named: Any) -> list[Row]:
+    # A cursor of our own, since a caller's connection may make other kinds of row.
+    cursor = psycopg.Cursor(conn, row_factory=dict_row).execute(query, args or named or None)
+    return cursor.fetchall() if cursor.rownumber is not None else []
+
+
+def value(conn: Connection, query: str, *args: Any, **named: Any) -> Any:
+    """The first column of the first row, or None."""
+    cursor = psycopg.Cursor(conn, row_factory=tuple_row).execute(query, args or named or None)
+    row = cursor.fetchone()
+    return row[0] if row else None
+
+
+def script(conn: Connection, statements: str, *args: Any) -> Any:
+    """Send several statements as one message; return the value of the last that gives one.
+
+    The server starts only when it has the whole message, so a client that freezes cannot do
+    so between a statement that takes locks and the COMMIT after it.
+    """
+    cursor = psycopg.ClientCursor(conn, row_factory=tuple_row).execute(statements, args or None)
+    result = None
+    while True:
+        if cursor.rownumber is not None and (row := cursor.fetchone()):
+            result = row[0]
+        if not cursor.nextset():
+            return result
+
+
+def encode(data: object) -> str:
+    return msgspec.json.encode(data, decimal_format="number").decode()
