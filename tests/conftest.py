@@ -1,0 +1,16 @@
+from hypothesis import HealthCheck, settings
+
+pytest_plugins = ["tests.support.databases", "tests.support.programs"]
+
+# The same examples on every run. `--hypothesis-profile=thorough` searches for new ones.
+settings.register_profile(
+    "quick",
+    max_examples=100,
+    derandomize=True,
+    deadline=None,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+settings.register_profile(
+    "thorough", settings.get_profile("quick"), max_examples=5000, derandomize=False
+)
+settings.load_profile("quick")
