@@ -1,0 +1,33 @@
+name: CI
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+jobs:
+  check:
+    name: make ${{ matrix.target }} (Python ${{ matrix.python }})
+    runs-on: ubuntu-24.04
+    timeout-minutes: 20
+    strategy:
+      fail-fast: false
+      matrix:
+        include:
+          - {python: "3.11", target: lint}
+          - {python: "3.11", target: demo}
+          - {python: "3.11", target: test}
+          - {python: "3.13", target: test}
+          - {python: "3.11", target: test-ui}
+          - {python: "3.11", target: chaos, args: --seconds 60}
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: ${{ matrix.python }}
+          cache: pip
+          cache-dependency-path: requirements.lock
+      - run: make ${{ matrix.target }} ARGS="${{ matrix.args }}"
