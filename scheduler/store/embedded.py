@@ -112,10 +112,9 @@ class Embedded:
 
     def psql_command(self) -> str:
         """A shell command that opens psql on the database."""
-        program = "psql"
-        if not shutil.which(program):
-            places = (directory / "psql" for directory in postgres_programs.directories())
-            program = next((str(place) for place in places if place.exists()), program)
+        # The server's own psql first: the one on PATH may be a wrapper with nothing behind it.
+        places = (directory / "psql" for directory in postgres_programs.directories())
+        program = next((str(place) for place in places if place.exists()), "psql")
         return shlex.join([program, self.url])
 
     @property

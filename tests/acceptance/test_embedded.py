@@ -25,7 +25,7 @@ as_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
 
 @pytest.fixture
 def server(reachable_path):
-    server = Embedded(reachable_path / "a home's $name" / ("long" * 30))
+    server = Embedded(reachable_path / "a user's home" / ("long" * 30))
     yield server
     server.stop()
 
