@@ -1,0 +1,77 @@
+# For replicas scraped as job="berth". Every replica reports the same gauges of the cluster, so
+# those are taken with max(); counters are each replica's own, and are summed.
+groups:
+  - name: berth
+    rules:
+      - alert: BerthNoReplica
+        expr: absent(up{job="berth"} == 1)
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: No scheduler replica is up
+          description: Running tasks go on, but nothing is placed or replaced. Start a replica.
+
+      - alert: BerthDatabaseUnreachable
+        expr: max(berth_database_up) == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: No replica can use the database
+          description: Running tasks go on. The replicas' logs give the cause.
+
+      - alert: BerthReplicaDown
+        expr: up{job="berth"} == 0 or berth_database_up == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Replica {{ $labels.instance }} is down or cannot use the database
+
+      - alert: BerthReplicasStalling
+        expr: sum(increase(berth_turn_timeouts_total[10m])) > 5
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Replicas keep a pool's turn for longer than --turn-wait
+          description: Look for a replica short of CPU, or for a slow database.
+
+      - alert: BerthClaimsLost
+        expr: sum(rate(berth_lost_claims_total[10m])) > sum(rate(berth_placements_total[10m]))
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: More claims are lost than won
+          description: The label `cause` of berth_lost_claims_total says why.
+
+      - alert: BerthRoundsSlow
+        expr: histogram_quantile(0.9, sum by (le) (rate(berth_round_seconds_bucket[10m]))) > 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: One placement round in ten takes over a second
+          description: Look at the database's disk, and for a transaction left open.
+
+      - alert: BerthTasksWaiting
+        expr: max by (pool) (berth_pending_oldest_seconds) > 1800
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: A task in pool {{ $labels.pool }} has waited over 30 minutes
+          description: "`berth status` gives the reasons."
+
+      - alert: BerthNodesOffline
+        expr: |
+          sum by (pool) (max by (pool, status) (berth_nodes{status="offline"}))
+            / sum by (pool) (max by (pool, status) (berth_nodes)) > 0.1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of pool {{ $labels.pool }} is offline"
+
+      - alert: BerthPoolNearlyFull
+        expr: |
+          max by (pool, resource) (berth_reserved)
+            / (max by (pool, resource) (berth_ceiling) > 0) > 0.9
+        for: 30m
+        labels: {severity: info}
+        annotations:
+          summary: Over 90% of {{ $labels.resource }} in pool {{ $labels.pool }} is reserved
