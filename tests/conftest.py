@@ -1,6 +1,6 @@
 from hypothesis import HealthCheck, settings
 
-pytest_plugins = ["tests.support.databases", "tests.support.programs"]
+pytest_plugins = ["tests.support.databases", "tests.support.programs", "tests.support.workers"]
 
 # The same examples on every run. `--hypothesis-profile=thorough` searches for new ones.
 settings.register_profile(

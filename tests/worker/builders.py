@@ -1,0 +1,45 @@
+import os
+import socket
+
+import pytest
+
+from scheduler.model.agent import Launch, Spec
+from worker.drivers import cgroups
+
+FOREVER = "while :; do sleep 1 & wait; done"
+HOG = "x=0123456789; while :; do x=$x$x; done"
+
+needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
+
+
+def only(*kinds):
+    """`uncontained` is the process driver where the worker may not use cgroups."""
+    return pytest.mark.parametrize("kind", kinds, indirect=True)
+
+
+def require_controller(kind, name):
+    if kind == "process" and not any(name in group.controllers for group in cgroups.discover()):
+        pytest.skip(f"may not use the {name} controller of cgroups")
+
+
+def make_launch(script="true", *, env=(), published=(), devices=(), host_paths=(), **fields):
+    gang = {name: fields.pop(name) for name in list(fields) if name.startswith("gang_")}
+    defaults = {"requests": {}, "limits": {}, "ports": [], "mounts": [], "stop_grace": 1}
+    spec = Spec(**defaults | {"command": ["sh", "-c", script]} | fields)
+    return Launch(
+        name="job.2",
+        number=2,
+        service=False,
+        spec=spec,
+        env=dict(env),
+        ports=list(published),
+        devices=list(devices),
+        volumes={mount.volume: f"{mount.volume}-1" for mount in spec.mounts if mount.volume},
+        host_paths=list(map(str, host_paths)),
+        **gang,
+    )
+
+
+def free_port():
+    with socket.create_server(("", 0)) as probe:
+        return probe.getsockname()[1]

@@ -1,0 +1,1 @@
+"""The ways to run a task: as a process, as a container, or not at all."""

@@ -1,0 +1,25 @@
+"""A bare reservation: the same states as any task, and nothing to run."""
+
+from worker.drivers.base import Exit, Task
+
+
+class BareDriver:
+    def fetch(self, task: Task) -> None:
+        pass
+
+    create = start = watch = kill = settle = remove = fetch
+
+    def has_started(self, task: Task) -> bool:
+        return True  # so its ports are not probed: an outside program may be what they are for
+
+    def exit(self, task: Task) -> Exit | None:
+        return None
+
+    def is_alive(self, task: Task) -> bool:
+        return False
+
+    def interrupt(self, task: Task) -> bool:
+        return True
+
+    def execute(self, task: Task, command: list[str], timeout: float) -> int:
+        raise OSError("a bare reservation has nowhere to run a command")

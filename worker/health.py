@@ -1,0 +1,104 @@
+"""Health checks: when a running task is ready, and when it is to be given up."""
+
+import contextlib
+import http.client
+import socket
+import threading
+import time
+from collections.abc import Callable
+from http import HTTPStatus
+
+from scheduler.model.agent import Health
+from worker import ports
+from worker.drivers.base import Driver, EngineAway, Task, TaskFailed
+
+_EAGER = 0.25  # the pause between checks of a task that is starting, so that rollouts are quick
+_HANG_UP = 0.2  # how long Docker's proxy may take to find that nothing listens behind it
+
+
+class Monitor:
+    """Checks one run on a thread of its own, so that a slow check delays nothing."""
+
+    def __init__(
+        self,
+        health: Health,
+        check: Callable[[], str | None],
+        grace_until: float,
+        on_change: Callable[[], None],
+    ) -> None:
+        self.passed = False
+        self.verdict: str | None = None  # why it is given up
+        self._health = health
+        self._check = check
+        self._grace_until = grace_until
+        self._on_change = on_change
+        self._cancelled = threading.Event()
+        threading.Thread(target=self._run, daemon=True).start()
+
+    def cancel(self) -> None:
+        self._cancelled.set()
+
+    def _run(self) -> None:
+        failures, pause = 0, 0.0
+        while not self._cancelled.wait(pause):
+            pause = self._health.interval
+            try:
+                problem = self._check()
+            except EngineAway:
+                continue  # says nothing about the task
+            if problem is None:
+                failures = 0
+                if not self.passed:
+                    self.passed = True
+                    self._on_change()
+            elif not self.passed and time.monotonic() < self._grace_until:
+                pause = min(pause, _EAGER)
+            elif (failures := failures + 1) >= self._health.failures:
+                times = f" {failures} times in a row" if failures > 1 else ""
+                self.verdict = f"health check failed{times}: {problem}"
+                self._on_change()
+                return
+
+
+def check(driver: Driver, task: Task, health: Health) -> str | None:
+    """What is wrong with the task, or None."""
+    try:
+        if health.command:
+            code = driver.execute(task, health.command, health.timeout)
+            return f"its command exited with code {code}" if code else None
+        if health.http:
+            return _check_http(_published(task, health), health.http, health.timeout)
+        return _check_tcp(_published(task, health), health.timeout, bool(task.spec.image))
+    except TimeoutError:
+        return f"no answer within {health.timeout:g}s"
+    except OSError as error:
+        return error.strerror or str(error)
+    except (http.client.HTTPException, TaskFailed, ValueError) as error:
+        return repr(error)
+
+
+def _published(task: Task, health: Health) -> int:
+    for port, assigned in zip(task.spec.ports, task.launch.ports, strict=True):
+        if (port.target, port.protocol) == (health.port, "tcp"):
+            return ports.number(assigned)
+    raise OSError(f"the task has no TCP port {health.port}")
+
+
+def _check_http(port: int, path: str, timeout: float) -> str | None:
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout)) as connection:
+        connection.request("GET", path)
+        with connection.getresponse() as response:
+            if response.status >= HTTPStatus.BAD_REQUEST:
+                return f"GET {path} answered {response.status}"
+            response.read(64 << 10)  # hanging up early would fill the task's log with errors
+    return None
+
+
+def _check_tcp(port: int, timeout: float, proxied: bool) -> str | None:
+    with socket.create_connection(("127.0.0.1", port), timeout) as connection:
+        if proxied:
+            connection.settimeout(_HANG_UP)
+            with contextlib.suppress(TimeoutError):
+                if not connection.recv(1):
+                    return "the connection was closed at once"
+    return None

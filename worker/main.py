@@ -1,0 +1,169 @@
+"""`berth-worker`: runs the tasks that are assigned to one node."""
+
+import argparse
+import os
+import signal
+import socket
+import threading
+import time
+from collections.abc import Callable
+from contextlib import closing
+from importlib.metadata import version
+from pathlib import Path
+from typing import NoReturn
+
+from scheduler import logs, options
+from scheduler.model.agent import Hello, Spec
+from scheduler.model.errors import InvalidInput
+from scheduler.model.quantities import parse_amount, parse_duration
+from scheduler.store.link import Link
+from worker import host
+from worker.agent import Agent, Settings, log
+from worker.crash import Step
+from worker.drivers import cgroups, docker, supervisor
+from worker.drivers.bare import BareDriver
+from worker.drivers.base import Driver
+from worker.drivers.process import ProcessDriver
+from worker.drivers.users import Users
+from worker.state import State
+
+_DRIVERS = ("process", "docker")
+
+
+def main() -> NoReturn:
+    arguments = _parser().parse_args()
+    options.run(lambda: _serve(arguments))
+
+
+def _parser() -> options.Parser:
+    parser = options.Parser(
+        prog="berth-worker",
+        description="Run the tasks that are assigned to one node. They outlive this command.",
+        epilog="example: berth-worker --node a --state-dir /var/lib/berth-worker",
+    )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {version('berthd')}")
+    add = parser.setting
+    add("--node", default=socket.gethostname(), help="the node's name")
+    add("--state-dir", type=Path, required=True, help="for records, logs and volumes")
+    add("--database-url", help="any libpq string; without one, the embedded database")
+    add("--token-file", type=Path, help="holds the node's token, unless BERTH_TOKEN does")
+    add("--heartbeat", type=_period, default="5s", help="the longest time between two reports")
+    add("--address", help="where the node's ports are reached; default: the host's first address")
+    add("--pool", default="default", help="of a new node")
+    add("--labels", type=_pairs, default={}, help="of a new node, as zone=blue,disk=ssd")
+    add("--capacity", type=_amounts, default={}, help="of a new node, as cpu=8,fpga=2")
+    add("--allocatable", type=_amounts, default={}, help="of a new node, as memory=12Gi")
+    add("--host-paths", type=_paths, default=[], help="that tasks may mount on a new node")
+    add("--drivers", type=_drivers, help="default: process, and docker if an engine answers")
+    add("--task-user", help="runs processes; default: nobody under root, else the worker's user")
+    add("--allow-users", type=_words, default=[], help="that a process may ask to run as")
+    add("--task-path", default=supervisor.SYSTEM_PATH, help="the PATH of processes")
+    add("--cgroup-parent", help="the cgroup in which those of processes are made")
+    add("--keep-ended", type=_period, default="24h", help="how long ended tasks' files are kept")
+    add("--terminate-on-exit", action="store_true", help="end all tasks on SIGTERM or Ctrl-C")
+    add("--crash-at", type=_step, help=f"for drills: die at one of {', '.join(Step)}")
+    return parser
+
+
+def _serve(arguments: argparse.Namespace) -> int:
+    logs.configure()
+    users = Users(arguments.task_user, arguments.allow_users)
+    token = _token(arguments.token_file)
+    url = options.database_url(arguments.database_url)
+    state = State(arguments.state_dir, arguments.node)
+    hello = _hello(arguments, state)
+    groups = cgroups.discover(arguments.cgroup_parent)
+    if arguments.cgroup_parent and not groups:
+        raise InvalidInput(f"the cgroup {arguments.cgroup_parent} is missing or not writable")
+    driver_for = _chooser(ProcessDriver(state, users, groups, arguments.task_path), state)
+    settings = Settings(arguments.heartbeat, token, arguments.terminate_on_exit, arguments.crash_at)
+    limits = [name for group in groups for name in group.controllers]
+    log.info("worker.started", node=state.node, drivers=hello.drivers, process_limits=limits)
+    threading.Thread(target=_prune, args=[state, arguments.keep_ended], daemon=True).start()
+    with closing(Link(url, f"berth-worker {state.node}")) as link:
+        agent = Agent(link, state, hello, driver_for, settings)
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+                signal.signal(number, lambda *_: agent.leave())
+        agent.run()
+    return 0
+
+
+def _chooser(process: Driver, state: State) -> Callable[[Spec], Driver]:
+    """Every driver is there, offered or not, for the tasks that an earlier worker started."""
+    container, bare = docker.DockerDriver(state), BareDriver()
+    return lambda spec: container if spec.image else process if spec.command else bare
+
+
+def _hello(arguments: argparse.Namespace, state: State) -> Hello:
+    capacity = host.capacity(state.root) | arguments.capacity
+    for resource, amount in arguments.allocatable.items():
+        if amount > capacity.get(resource, 0):
+            raise InvalidInput(f"--allocatable: {resource} is above the node's capacity")
+    return Hello(
+        identity=state.identity,
+        drivers=arguments.drivers or list(_DRIVERS if docker.engine_answers() else ["process"]),
+        address=arguments.address or host.address(),
+        capacity=capacity,
+        allocatable=host.allocatable(capacity) | arguments.capacity | arguments.allocatable,
+        labels=arguments.labels,
+        pool=arguments.pool,
+        host_paths=arguments.host_paths,
+    )
+
+
+def _token(file: Path | None) -> str | None:
+    try:
+        return (file.read_text() if file else os.environ.get("BERTH_TOKEN", "")).strip() or None
+    except (OSError, ValueError) as error:
+        raise InvalidInput(f"cannot read --token-file: {error}") from error
+
+
+def _prune(state: State, keep: float) -> NoReturn:
+    while True:
+        state.prune(keep)
+        time.sleep(max(keep / 24, 1))
+
+
+def _words(text: str) -> list[str]:
+    return [word.strip() for word in text.split(",") if word.strip()]
+
+
+def _pairs(text: str) -> dict[str, str]:
+    pairs = {}
+    for word in _words(text):
+        name, equals, value = word.partition("=")
+        if not (name and equals):
+            raise ValueError(f"{word!r} is not NAME=VALUE")
+        pairs[name] = value
+    return pairs
+
+
+def _amounts(text: str) -> dict[str, int]:
+    return {resource: parse_amount(resource, amount) for resource, amount in _pairs(text).items()}
+
+
+def _paths(text: str) -> list[str]:
+    return [os.path.abspath(word) for word in _words(text)]
+
+
+def _period(text: str) -> float:
+    if (seconds := parse_duration(text)) <= 0:
+        raise ValueError("must be above zero")
+    return seconds
+
+
+def _drivers(text: str) -> list[str]:
+    if not (names := _words(text)) or set(names) - set(_DRIVERS):
+        raise ValueError(f"choose from {', '.join(_DRIVERS)}")
+    return names
+
+
+def _step(text: str) -> Step:
+    if text not in list(Step):
+        raise ValueError(f"choose from {', '.join(Step)}")
+    return Step(text)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,341 @@
+"""Moves one task toward what is desired, one repeatable step at a time, on its own thread.
+
+Only two things wait for the database: nothing is made before the claim is won, and nothing is
+started without an order. All else goes on while it is away, and is reported later.
+
+A run starts at most once, because `starting` and the run's number are on disk before the driver
+is called, and the driver can tell whether that run began. Every other record can be worked out
+again from what the driver knows, so a failure to write it is no reason to hold a task up.
+"""
+
+import contextlib
+import signal
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any
+
+import structlog
+from msgspec.structs import replace
+
+from scheduler.model.agent import Order
+from scheduler.model.lifecycle import ENDED, Desired, Status
+from worker import health
+from worker.crash import Step
+from worker.drivers.base import Driver, EngineAway, Exit, Task, TaskFailed
+from worker.ports import BusyPorts
+from worker.reports import NO_RECORD
+from worker.state import Record, State
+
+S = Status
+READY_AFTER = 2.0  # without a health check
+_RETRY = 1.0
+_AT_ONCE, _UNTIL_WOKEN = 0.0, None
+_LONGEST_REASON = 1000
+_SHELL_CODES = {126: "its command cannot be run", 127: "its command was not found"}
+
+
+@dataclass(frozen=True)
+class Node:
+    """What the runners of a worker share."""
+
+    state: State
+    busy_ports: BusyPorts
+    may_start: threading.Event  # clear while a task that the database does not list is alive
+    changed: Callable[[], None]  # there is something to report
+    crash_at: Step | None
+
+
+class Runner:
+    def __init__(self, node: Node, driver: Driver, record: Record, *, saved: bool) -> None:
+        self.record = record  # replaced, never changed, so any thread may read it
+        self.recorded = saved  # only then may it be claimed
+        self.finished = False
+        self._node, self._driver = node, driver
+        self._order: Order | None = None
+        self._dismissal: str | None = None
+        self._wake = threading.Event()
+        self._fetch: Future[None] | None = None
+        self._watcher: threading.Thread | None = None
+        self._monitor: health.Monitor | None = None
+        self._log = structlog.get_logger(task=record.launch.name, key=record.key)
+
+    def start(self) -> None:
+        threading.Thread(target=self._run, name=self.record.key, daemon=True).start()
+
+    def direct(self, order: Order) -> None:
+        old, self._order = self._order, order
+        if old is None or (old.status, old.desired) != (order.status, order.desired):
+            self.wake()
+
+    def dismiss(self, reason: str) -> None:
+        """Terminate the task, whatever is desired."""
+        if self._dismissal is None:
+            self._dismissal = reason
+            self.wake()
+
+    def wake(self) -> None:
+        self._wake.set()
+
+    @property
+    def _task(self) -> Task:
+        record, state = self.record, self._node.state
+        return Task(record.key, state.node, record.launch, record.run, state.directory(record.key))
+
+    @property
+    def _desired(self) -> Desired | None:
+        """None until the database has answered."""
+        if self._dismissal:
+            return Desired.TERMINATED
+        return self._order.desired if self._order else None
+
+    def _run(self) -> None:
+        complaint = None
+        while not self.finished:
+            self._wake.clear()
+            try:
+                pause, complaint = self._step(), None
+            except Exception as error:
+                if str(error) != complaint:
+                    expected = isinstance(error, EngineAway | OSError)
+                    self._log.warning("task.delayed", cause=str(error), exc_info=not expected)
+                pause, complaint = _RETRY, str(error)
+            self._wake.wait(pause)
+        self._node.changed()
+
+    def _step(self) -> float | None:
+        """Returns how long there is nothing more to do."""
+        match self.record.status:
+            case S.ASSIGNED:
+                return self._await_claim()
+            case S.CREATING | S.STOPPED:
+                return self._failing_on_error(self._prepare)
+            case S.STARTING:
+                return self._failing_on_error(self._launch)
+            case S.RUNNING:
+                return self._supervise()
+            case S.STOPPING:
+                return self._stop()
+            case _:
+                return self._clean_up()
+
+    def _await_claim(self) -> float | None:
+        if not self.recorded:
+            self._save(self.record)
+            self._reached(Step.RECORDED)
+            self.recorded = True
+            self._node.changed()
+        status = self._order.status if self._order else None
+        if status is S.CREATING:
+            self._reached(Step.CLAIMED)
+            self.record = replace(self.record, status=S.CREATING)
+        elif status in (S.STARTING, S.RUNNING, S.STOPPING):
+            self._move(S.FAILED, reason=NO_RECORD)  # the state directory is from a backup
+        elif self._dismissal:
+            self.finished = True
+        else:
+            return _UNTIL_WOKEN
+        return _AT_ONCE
+
+    def _prepare(self) -> float | None:
+        stopped = self.record.status is S.STOPPED
+        if self._desired is Desired.TERMINATED and stopped:
+            return self._move(S.TERMINATED, reason=self._dismissal)
+        if self._unwanted() and not stopped:
+            return self._begin_stop()
+        if not self._cleared_to_start():
+            return _UNTIL_WOKEN
+        if self._fetch is None:
+            self._fetch = self._in_background(self._driver.fetch)
+        if not self._fetch.done():
+            return _UNTIL_WOKEN
+        fetched, self._fetch = self._fetch, None
+        fetched.result()
+        self._node.state.directory(self.record.key).mkdir(exist_ok=True)
+        self._driver.create(self._task)
+        self._reached(Step.CREATED)
+        record = Record(self.record.key, self.record.launch, S.STARTING, self.record.run + 1)
+        self._node.state.save(record)
+        self.record = record
+        self._reached(Step.STARTING)
+        return _AT_ONCE
+
+    def _launch(self) -> float | None:
+        if not self._driver.has_started(self._task):
+            if self._unwanted():
+                return self._begin_stop()
+            if not self._cleared_to_start():
+                return _UNTIL_WOKEN
+            if held := self._node.busy_ports.among(self.record.launch.ports):
+                reason = f"port {held[0]} is held by a program outside Berth"
+                return self._move(S.FAILED, reason=reason, requeue=True)
+            self._driver.start(self._task)
+            self._reached(Step.STARTED)
+        return self._move(S.RUNNING)
+
+    def _supervise(self) -> float | None:
+        if self._watcher is None:
+            self._watcher = threading.Thread(target=self._watch, args=[self._task], daemon=True)
+            self._watcher.start()
+        if exit := self._driver.exit(self._task):
+            self._reached(Step.EXITED)
+            if self._driver.is_alive(self._task):  # what it left behind may take a while
+                self._set_ready(False)
+            self._halt()
+            status = S.SUCCEEDED if exit.code == 0 else S.FAILED
+            return self._move(status, exit_code=exit.code, reason=_explain(exit))
+        if self._unwanted():
+            return self._begin_stop()
+        spec, up = self.record.launch.spec, time.monotonic() - self.record.since
+        if spec.timeout is not None and up >= spec.timeout:
+            return self._move(S.STOPPING, goal=S.FAILED, reason=f"timeout after {spec.timeout:g}s")
+        if verdict := self._check_health(up):
+            return self._move(S.STOPPING, goal=S.FAILED, reason=verdict)
+        alarms = (spec.timeout, READY_AFTER)
+        return min((at - up for at in alarms if at is not None and at > up), default=_UNTIL_WOKEN)
+
+    def _check_health(self, up: float) -> str | None:
+        """Keeps `ready` up to date, and returns why the task is to be given up, if it is."""
+        rule, task = self.record.launch.spec.health, self._task
+        if rule is None:
+            self._set_ready(up >= READY_AFTER)
+            return None
+        if self._monitor is None:
+            grace_until = 0 if self.record.ready else self.record.since + rule.start_period
+            self._monitor = health.Monitor(
+                rule, lambda: health.check(self._driver, task, rule), grace_until, self.wake
+            )
+        self._set_ready(self.record.ready or self._monitor.passed)
+        return self._monitor.verdict
+
+    def _begin_stop(self) -> float:
+        if self._desired is Desired.STOPPED:
+            return self._move(S.STOPPING, goal=S.STOPPED)
+        launch = self.record.launch
+        serving = self.record.ready and launch.service and launch.ports and not self._dismissal
+        delay = launch.spec.stop_delay if serving else 0
+        return self._move(S.STOPPING, goal=S.TERMINATED, reason=self._dismissal, delay=delay)
+
+    def _stop(self) -> float:
+        record = self.record
+        left = record.since + record.delay - time.monotonic()
+        if left > 0 and not self._dismissal and self._driver.is_alive(self._task):
+            return min(left, _RETRY)
+        self._halt()
+        started = self._driver.has_started(self._task)
+        exit = self._driver.exit(self._task) if started else None
+        goal = record.goal
+        if goal is S.STOPPED and self._desired is Desired.TERMINATED:
+            goal = S.TERMINATED
+        return self._move(goal, exit_code=exit.code if exit else None, reason=record.reason)
+
+    def _halt(self) -> None:
+        """Returns once no process of the task is left and all its output is in the log."""
+        task = self._task
+        deadline = time.monotonic() + task.spec.stop_grace
+        asked, pause = False, 0.002
+        while self._driver.is_alive(task):
+            if not asked and (asked := self._driver.interrupt(task)):
+                self._reached(Step.SIGNALLED)
+            elif time.monotonic() >= deadline:
+                self._driver.kill(task)
+            time.sleep(pause := min(pause * 2, 0.1))
+        if self._watcher:
+            self._watcher.join(10)
+            self._watcher = None
+        self._driver.settle(task)
+        self._reached(Step.GONE)
+
+    def _clean_up(self) -> float:
+        self._driver.remove(self._task)
+        self._reached(Step.REMOVED)
+        self.finished = True
+        return _AT_ONCE
+
+    def _failing_on_error(self, step: Callable[[], float | None]) -> float | None:
+        try:
+            return step()
+        except TaskFailed as error:
+            reason = str(error)
+        except (OSError, ValueError) as error:
+            reason = f"the node could not start it: {error}"
+        self._halt()
+        return self._move(S.FAILED, reason=reason)
+
+    def _unwanted(self) -> bool:
+        return self._desired in (Desired.STOPPED, Desired.TERMINATED)
+
+    def _cleared_to_start(self) -> bool:
+        return self._desired is Desired.RUNNING and self._node.may_start.is_set()
+
+    def _in_background(self, work: Callable[[Task], None]) -> Future[None]:
+        future: Future[None] = Future()
+        future.add_done_callback(lambda _: self.wake())
+
+        def run(task: Task) -> None:
+            try:
+                work(task)
+                future.set_result(None)
+            except Exception as error:
+                future.set_exception(error)
+
+        threading.Thread(target=run, args=[self._task], daemon=True).start()
+        return future
+
+    def _watch(self, task: Task) -> None:
+        while not self.finished:
+            with contextlib.suppress(EngineAway, OSError):
+                self._driver.watch(task)
+                break
+            time.sleep(_RETRY)
+        self.wake()
+
+    def _move(self, status: Status, reason: str | None = None, **changes: Any) -> float:
+        if self._monitor:
+            self._monitor.cancel()
+            self._monitor = None
+        if reason:  # may quote an engine or a file's name; the database refuses a NUL
+            reason = reason.replace("\0", "").encode(errors="replace").decode()[:_LONGEST_REASON]
+        old, now = self.record, time.monotonic()
+        new = replace(old, status=status, since=now, ready=False, reason=reason, **changes)
+        if status in ENDED:  # what is kept of an ended task holds no secrets
+            new = replace(new, launch=replace(new.launch, env={}))
+        self._save(new)
+        self._log.info(
+            "task.moved", old=old.status, new=status, desired=self._desired, reason=reason
+        )
+        self._reached(Step.ENDED if status in ENDED else Step(status))
+        self._publish(new)
+        return _AT_ONCE
+
+    def _set_ready(self, ready: bool) -> None:
+        if ready != self.record.ready:
+            record = replace(self.record, ready=ready)
+            self._save(record)
+            self._publish(record)
+
+    def _save(self, record: Record) -> None:
+        try:
+            self._node.state.save(record)
+        except OSError as error:
+            self._log.warning("task.not_recorded", status=record.status, cause=str(error))
+
+    def _publish(self, record: Record) -> None:
+        self.record = record
+        self._node.changed()
+
+    def _reached(self, step: Step) -> None:
+        step.crash_if(self._node.crash_at)
+
+
+def _explain(exit: Exit) -> str | None:
+    if not exit.code:
+        return exit.cause
+    if exit.out_of_memory:
+        return "out of memory"
+    if exit.code - 128 in set(signal.Signals):  # as shells and Docker encode it
+        return f"exit code {exit.code}: killed by {signal.Signals(exit.code - 128).name}"
+    hint = _SHELL_CODES.get(exit.code)
+    return f"exit code {exit.code}" + (f": {hint}" if hint else "")

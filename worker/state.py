@@ -1,0 +1,141 @@
+"""The state directory: all that the worker knows after a crash.
+
+    node.json        its identity, and the node it belongs to
+    ports.json       ports that outside programs hold
+    tasks/KEY/       a task's record, its driver's notes and its output    closed to tasks
+    ended/KEY/       the same, once the database has the outcome           closed to tasks
+    work/KEY/        a process's working directory
+    volumes/NAME/    a volume
+
+Times are readings of the monotonic clock, which processes of one boot share and nobody can set.
+"""
+
+import fcntl
+import os
+import shutil
+import time
+import uuid
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from scheduler.model.agent import Launch
+from scheduler.model.errors import BerthError, InvalidInput, Refused
+from scheduler.model.lifecycle import Status
+from worker.files import make_directory, sync_directory, write_durably
+
+T = TypeVar("T")
+_RECORD = "record.json"
+
+
+class Record(Struct, frozen=True):
+    """How far a task has come on this node. The database follows it, a heartbeat behind."""
+
+    key: str
+    launch: Launch
+    status: Status = Status.ASSIGNED
+    run: int = 0  # rises with each start
+    since: float = 0  # when `status` was reached
+    ready: bool = False
+    goal: Status = Status.STOPPED  # while stopping: the status to take once the task is gone
+    delay: float = 0  # while stopping: how long to let it serve before SIGTERM
+    exit_code: int | None = None
+    reason: str | None = None
+    requeue: bool = False
+
+
+class _Owner(Struct, frozen=True):
+    node: str
+    identity: str
+
+
+class State:
+    def __init__(self, root: Path, node: str) -> None:
+        """Take the directory until `close` or the death of this process."""
+        self.node = node
+        try:
+            self.root = make_directory(root.resolve(), 0o711)
+            self._lock()
+            self._tasks = make_directory(self.root / "tasks", 0o700)
+            self._ended = make_directory(self.root / "ended", 0o700)
+            self.work = make_directory(self.root / "work", 0o711)
+            self.volumes = make_directory(self.root / "volumes", 0o711)
+            self.identity = self._identify()
+        except OSError as error:
+            raise BerthError(f"cannot use the state directory {root}: {error.strerror}") from error
+
+    def _lock(self) -> None:
+        self._held = os.open(self.root / "lock", os.O_RDWR | os.O_CREAT, 0o600)
+        try:
+            fcntl.flock(self._held, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            self.close()
+            raise Refused(f"another worker is using the state directory {self.root}") from None
+
+    def close(self) -> None:
+        os.close(self._held)
+
+    def _identify(self) -> str:
+        path = self.root / "node.json"
+        if not path.exists():
+            write_durably(path, msgspec.json.encode(_Owner(self.node, uuid.uuid4().hex)))
+        owner = read(path, _Owner)
+        if owner.node != self.node:
+            raise InvalidInput(
+                f"the state directory {self.root} belongs to node {owner.node}; "
+                f"give node {self.node} its own --state-dir"
+            )
+        return owner.identity
+
+    def directory(self, key: str) -> Path:
+        return self._tasks / key
+
+    def save(self, record: Record) -> None:
+        directory = self.directory(record.key)
+        if not directory.exists():
+            directory.mkdir()
+            sync_directory(self._tasks)
+        write_durably(directory / _RECORD, msgspec.json.encode(record))
+
+    def records(self) -> list[Record]:
+        return [read(path, Record) for path in self._tasks.glob(f"*/{_RECORD}")]
+
+    def forget(self, key: str) -> None:
+        """Drop a task that was never claimed."""
+        shutil.rmtree(self.directory(key), ignore_errors=True)
+
+    def retire(self, key: str) -> None:
+        """Put an ended task aside, in case the database goes back in time and orders it again."""
+        if (self.directory(key) / _RECORD).exists():
+            self.directory(key).rename(self._ended / key)
+        else:
+            self.forget(key)
+
+    def recall(self, key: str) -> Record | None:
+        """Bring a retired task back."""
+        try:
+            (self._ended / key).rename(self.directory(key))
+        except FileNotFoundError:
+            return None
+        return read(self.directory(key) / _RECORD, Record)
+
+    def prune(self, keep: float) -> None:
+        """Delete the tasks that ended over `keep` seconds ago."""
+        now = time.monotonic()
+        for directory in self._ended.iterdir():
+            try:
+                since = read(directory / _RECORD, Record).since
+            except (OSError, BerthError):
+                since = 0  # half deleted, or just recalled
+            # A reading from an earlier boot can only make a task seem younger than it is.
+            if (now - since if since <= now else now) > keep:
+                shutil.rmtree(directory, ignore_errors=True)
+
+
+def read(path: Path, kind: type[T]) -> T:
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=kind)
+    except msgspec.DecodeError as error:
+        raise BerthError(f"{path} is damaged ({error}); restore or delete it") from error
