@@ -1,8 +1,17 @@
 """The daemons' logs: on standard error, as JSON unless that is a terminal."""
 
 import sys
+from contextlib import suppress
 
 import structlog
+
+
+class _Writer(structlog.WriteLogger):
+    def msg(self, message: str) -> None:
+        with suppress(OSError):  # a full disk or a closed pipe must not stop a daemon's work
+            super().msg(message)
+
+    debug = info = warning = error = critical = exception = msg
 
 
 def configure() -> None:
@@ -16,6 +25,6 @@ def configure() -> None:
             structlog.processors.format_exc_info,  # never a frame's locals, which may hold secrets
             renderer,
         ],
-        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
+        logger_factory=lambda *_: _Writer(sys.stderr),
         cache_logger_on_first_use=True,
     )
