@@ -55,7 +55,7 @@ class Agent:
         self._tails: dict[str, Tail] = {}
         self._orders: dict[str, Order] = {}
         self._incarnation: int | None = None
-        self._generation = 0  # of the connection on which `hello` was answered
+        self._generation = 0  # of the connection that the orders came from
         self._outage: str | None = None
         self._changed = self._leaving = False
 
@@ -98,11 +98,9 @@ class Agent:
         self._accept(beat, answer)
 
     def _compose(self) -> Beat:
-        known = list(self._runners)
         if self._generation != self._link.generation:
-            # A new connection may lead to an older copy of the database: ask before telling.
-            busy = self._node.busy_ports.current()
-            return Beat(self._state.node, hello=self._hello, known=known, busy_ports=busy)
+            self._generation = self._link.generation
+            self._doubt()
         moves: list[Report] = []
         chunks: list[Output] = []
         room = _OUTPUT_PER_BEAT
@@ -119,39 +117,47 @@ class Agent:
                     chunks.append(tail.take())
                     room -= len(chunks[-1].data)
                 elif over:
-                    continue  # the database takes no output once it has the outcome
+                    continue  # whoever sees the outcome must find all the output
             if runner.recorded and not (self._leaving and record.status is Status.ASSIGNED):
                 moves += reports.catch_up(order, record)
         return Beat(
             node=self._state.node,
             incarnation=self._incarnation,
+            hello=self._hello if self._incarnation is None else None,
             reports=moves,
             output=chunks,
-            known=known,
+            known=list(self._runners),
             busy_ports=self._node.busy_ports.current(),
         )
+
+    def _doubt(self) -> None:
+        """This may be an older copy of the database: ask before telling, then tell all again."""
+        self._orders, self._changed = {}, True
+        for tail in self._tails.values():
+            tail.rewind()
 
     def _last_sent(self, order: Order) -> tuple[float, int]:
         tail = self._tails.get(order.key)
         return tail.sent_at if tail else 0, order.task_id
 
     def _accept(self, beat: Beat, answer: Answer) -> None:
-        if beat.hello:
+        if beat.hello or self._outage:
             log.info("worker.connected", node=beat.node, incarnation=answer.incarnation)
+        self._incarnation, self._outage = answer.incarnation, None
+        if answer.incarnation is None:  # it does not know this worker, so this lists no tasks
+            self._doubt()
+            return
+        if beat.hello:
             self._link.listen(answer.channel)
-            self._generation, self._changed = self._link.generation, True
-            for tail in self._tails.values():
-                tail.rewind()
+            self._changed = True  # for what is assigned before the listening begins
         for chunk in beat.output:
             self._tails[chunk.key].acknowledge(chunk)
-        self._incarnation, self._outage = answer.incarnation, None
         previous, self._orders = self._orders, {order.key: order for order in answer.orders}
         self._shed_unlisted()
         for order in answer.orders:
             self._follow(order)
-            old = previous.get(order.key)
             # A refused report is not worth repeating at once unless its order has changed.
-            if old is None or (old.status, old.desired) != (order.status, order.desired):
+            if order != previous.get(order.key):
                 self._changed |= self._has_news(order)
 
     def _shed_unlisted(self) -> None:

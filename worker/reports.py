@@ -9,7 +9,7 @@ from collections import deque
 from itertools import pairwise
 
 from scheduler.model.agent import Order, Report
-from scheduler.model.lifecycle import MOVES, START_UP, TAKEN_UP, Desired, Owner, Status
+from scheduler.model.lifecycle import MOVES, START_UP, TAKEN_UP, Owner, Status
 from worker.state import Record
 
 S = Status
@@ -18,8 +18,8 @@ NO_RECORD = "its worker has no record of it; the state directory was lost or rep
 
 def catch_up(order: Order, record: Record) -> list[Report]:
     if record.status is S.ASSIGNED:
-        wanted = (order.status, order.desired) == (S.ASSIGNED, Desired.RUNNING)
-        return [Report(order.key, S.ASSIGNED, S.CREATING)] if wanted else []
+        # Whatever is desired: a task that was lost before its claim can end in no other way.
+        return [Report(order.key, S.ASSIGNED, S.CREATING)] if order.status is S.ASSIGNED else []
     if record.status is order.status:
         stale = order.status is S.RUNNING and record.ready != order.ready
         return [Report(order.key, S.RUNNING, S.RUNNING, record.ready)] if stale else []
@@ -38,10 +38,6 @@ def catch_up(order: Order, record: Record) -> list[Report]:
 
 def without_record(order: Order) -> list[Report]:
     """Such a task may have run already, so it is never run."""
-    if order.status is S.STOPPED and order.desired is Desired.STOPPED:
-        return []  # users stop tasks that no worker has taken up, too
-    if order.status is S.STOPPED and order.desired is Desired.TERMINATED:
-        return [Report(order.key, S.STOPPED, S.TERMINATED)]
     if order.status in TAKEN_UP:
         return [Report(order.key, order.status, S.FAILED, reason=NO_RECORD)]
     return []

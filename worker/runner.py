@@ -21,7 +21,7 @@ import structlog
 from msgspec.structs import replace
 
 from scheduler.model.agent import Order
-from scheduler.model.lifecycle import ENDED, Desired, Status
+from scheduler.model.lifecycle import ENDED, TAKEN_UP, Desired, Status
 from worker import health
 from worker.crash import Step
 from worker.drivers.base import Driver, EngineAway, Exit, Task, TaskFailed
@@ -128,13 +128,13 @@ class Runner:
             self.recorded = True
             self._node.changed()
         status = self._order.status if self._order else None
-        if status is S.CREATING:
+        if self._dismissal:
+            self.finished = True
+        elif status is S.CREATING:
             self._reached(Step.CLAIMED)
             self.record = replace(self.record, status=S.CREATING)
-        elif status in (S.STARTING, S.RUNNING, S.STOPPING):
+        elif status in TAKEN_UP:
             self._move(S.FAILED, reason=NO_RECORD)  # the state directory is from a backup
-        elif self._dismissal:
-            self.finished = True
         else:
             return _UNTIL_WOKEN
         return _AT_ONCE

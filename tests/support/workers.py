@@ -63,12 +63,12 @@ class Workers:
         self._all = []
         self._numbers = itertools.count(1)
 
-    def start(self, node="a", *args, env=None, wait=True):
+    def start(self, node="a", *args, env=None, wait=True, state_dir=None):
         """A worker with a new state directory. `args` also hold for its restarts, `env` not.
 
         It offers the process driver and beats twice a second, unless `args` say otherwise.
         """
-        state_dir = self._directory / f"{node}-{next(self._numbers)}"
+        state_dir = state_dir or self._directory / f"{node}-{next(self._numbers)}"
         defaults = ["--heartbeat", "500ms", "--drivers", "process", "--address", "127.0.0.1"]
         worker = Worker(self._spawn, node, state_dir, [*defaults, *args])
         self._all.append(worker)
