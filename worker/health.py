@@ -10,7 +10,7 @@ from http import HTTPStatus
 
 from scheduler.model.agent import Health
 from worker import ports
-from worker.drivers.base import Driver, EngineAway, Task, TaskFailed
+from worker.drivers.base import CannotTell, Driver, Task, TaskFailed
 
 _EAGER = 0.25  # the pause between checks of a task that is starting, so that rollouts are quick
 _HANG_UP = 0.2  # how long Docker's proxy may take to find that nothing listens behind it
@@ -44,7 +44,7 @@ class Monitor:
             pause = self._health.interval
             try:
                 problem = self._check()
-            except EngineAway:
+            except CannotTell:
                 continue  # says nothing about the task
             if problem is None:
                 failures = 0

@@ -24,7 +24,7 @@ from scheduler.model.agent import Order
 from scheduler.model.lifecycle import ENDED, TAKEN_UP, Desired, Status
 from worker import health
 from worker.crash import Step
-from worker.drivers.base import Driver, EngineAway, Exit, Task, TaskFailed
+from worker.drivers.base import CannotTell, Driver, Exit, Task, TaskFailed
 from worker.ports import BusyPorts
 from worker.reports import NO_RECORD
 from worker.state import Record, State
@@ -50,7 +50,8 @@ class Node:
 
 class Runner:
     def __init__(self, node: Node, driver: Driver, record: Record, *, saved: bool) -> None:
-        self.record = record  # replaced, never changed, so any thread may read it
+        # Replaced, never changed, so any thread may read it. A reboot resets the clock.
+        self.record = replace(record, since=min(record.since, time.monotonic()))
         self.recorded = saved  # only then may it be claimed
         self.finished = False
         self._node, self._driver = node, driver
@@ -99,7 +100,7 @@ class Runner:
                 pause, complaint = self._step(), None
             except Exception as error:
                 if str(error) != complaint:
-                    expected = isinstance(error, EngineAway | OSError)
+                    expected = isinstance(error, CannotTell | OSError)
                     self._log.warning("task.delayed", cause=str(error), exc_info=not expected)
                 pause, complaint = _RETRY, str(error)
             self._wake.wait(pause)
@@ -181,6 +182,7 @@ class Runner:
             self._watcher.start()
         if exit := self._driver.exit(self._task):
             self._reached(Step.EXITED)
+            self._stop_checking()
             if self._driver.is_alive(self._task):  # what it left behind may take a while
                 self._set_ready(False)
             self._halt()
@@ -200,7 +202,7 @@ class Runner:
         """Keeps `ready` up to date, and returns why the task is to be given up, if it is."""
         rule, task = self.record.launch.spec.health, self._task
         if rule is None:
-            self._set_ready(up >= READY_AFTER)
+            self._set_ready(self.record.ready or up >= READY_AFTER)
             return None
         if self._monitor is None:
             grace_until = 0 if self.record.ready else self.record.since + rule.start_period
@@ -209,6 +211,11 @@ class Runner:
             )
         self._set_ready(self.record.ready or self._monitor.passed)
         return self._monitor.verdict
+
+    def _stop_checking(self) -> None:
+        if self._monitor:
+            self._monitor.cancel()
+            self._monitor = None
 
     def _begin_stop(self) -> float:
         if self._desired is Desired.STOPPED:
@@ -286,16 +293,15 @@ class Runner:
 
     def _watch(self, task: Task) -> None:
         while not self.finished:
-            with contextlib.suppress(EngineAway, OSError):
+            with contextlib.suppress(CannotTell, OSError):
                 self._driver.watch(task)
                 break
             time.sleep(_RETRY)
         self.wake()
 
     def _move(self, status: Status, reason: str | None = None, **changes: Any) -> float:
-        if self._monitor:
-            self._monitor.cancel()
-            self._monitor = None
+        self._stop_checking()
+        self._fetch = None
         if reason:  # may quote an engine or a file's name; the database refuses a NUL
             reason = reason.replace("\0", "").encode(errors="replace").decode()[:_LONGEST_REASON]
         old, now = self.record, time.monotonic()

@@ -13,6 +13,7 @@ Times are readings of the monotonic clock, which processes of one boot share and
 import fcntl
 import os
 import shutil
+import stat
 import time
 import uuid
 from pathlib import Path
@@ -56,7 +57,7 @@ class State:
         """Take the directory until `close` or the death of this process."""
         self.node = node
         try:
-            self.root = make_directory(root.resolve(), 0o711)
+            self.root = _prepare(root.resolve())
             self._lock()
             self._tasks = make_directory(self.root / "tasks", 0o700)
             self._ended = make_directory(self.root / "ended", 0o700)
@@ -132,6 +133,15 @@ class State:
             # A reading from an earlier boot can only make a task seem younger than it is.
             if (now - since if since <= now else now) > keep:
                 shutil.rmtree(directory, ignore_errors=True)
+
+
+def _prepare(root: Path) -> Path:
+    """Let tasks' users pass through a new directory. One with other uses keeps its mode."""
+    if not root.exists() or not os.listdir(root):
+        return make_directory(root, 0o711)
+    if root.stat().st_mode & stat.S_IWOTH:
+        raise InvalidInput(f"any user could forge records in {root}; choose another --state-dir")
+    return root
 
 
 def read(path: Path, kind: type[T]) -> T:

@@ -8,7 +8,7 @@ from scheduler.model.agent import Health, Mount, Port
 from tests.support.waiting import until
 from tests.worker.builders import FOREVER, free_port, only
 from worker import health
-from worker.drivers.base import EngineAway, TaskFailed
+from worker.drivers.base import CannotTell, TaskFailed
 from worker.drivers.docker import DockerDriver
 
 pytestmark = only("docker")
@@ -82,7 +82,7 @@ def test_a_container_removed_from_outside_is_not_started_again(bench, container)
 def test_an_absent_engine_is_not_taken_for_an_ended_task(bench, monkeypatch):
     task = bench.start(FOREVER)
     monkeypatch.setenv("DOCKER_HOST", f"tcp://127.0.0.1:{free_port()}")
-    with pytest.raises(EngineAway):
+    with pytest.raises(CannotTell):
         DockerDriver(bench.state).is_alive(task)
 
 

@@ -12,7 +12,7 @@ class TaskFailed(Exception):
     """The task cannot be run as written. The message becomes its reason."""
 
 
-class EngineAway(Exception):
+class CannotTell(Exception):
     """The driver cannot tell or act at present. The step is to be tried again."""
 
 

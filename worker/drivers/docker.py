@@ -19,7 +19,7 @@ from urllib3.exceptions import HTTPError
 
 from worker import output, ports
 from worker.drivers import mounts
-from worker.drivers.base import EngineAway, Exit, Task, TaskFailed
+from worker.drivers.base import CannotTell, Exit, Task, TaskFailed
 from worker.drivers.environment import environment
 from worker.files import write_durably
 from worker.state import State
@@ -56,9 +56,9 @@ class DockerDriver:
         except APIError as error:
             if failure and error.status_code != _CONFLICT:
                 raise TaskFailed(f"{failure}: {error.explanation}") from error
-            raise EngineAway(f"the Docker engine refused: {error.explanation}") from error
+            raise CannotTell(f"the Docker engine refused: {error.explanation}") from error
         except (DockerException, HTTPError, OSError) as error:
-            raise EngineAway(f"the Docker engine does not answer: {error}") from error
+            raise CannotTell(f"the Docker engine does not answer: {error}") from error
 
     def _name(self, task: Task) -> str:
         return f"berth-{task.launch.name}-{self._state.identity[:8]}-{task.key}"
@@ -143,11 +143,12 @@ class DockerDriver:
             lines = api.logs(
                 self._name(task), stream=True, follow=follow, timestamps=True, since=since
             )
+            new = False  # only the start of the stream repeats; later stamps may be out of order
             for line in lines:
                 stamp, _, data = line.partition(b" ")
-                if stamp > last:
-                    last = b""  # only the start of the stream repeats; the clock may step back
-                    _keep(task, data, stamp)
+                if new := new or stamp > last:
+                    last = max(last, stamp)
+                    _keep(task, data, last)
 
     def exit(self, task: Task) -> Exit | None:
         container = self._inspect(task)
@@ -171,7 +172,7 @@ class DockerDriver:
         try:
             with self._engine() as api:
                 api.kill(self._name(task), name)
-        except EngineAway:
+        except CannotTell:
             if self.is_alive(task):
                 raise
 

@@ -12,7 +12,7 @@ import psutil
 
 from worker import host, ports
 from worker.drivers import mounts, supervisor
-from worker.drivers.base import Exit, Task, TaskFailed
+from worker.drivers.base import CannotTell, Exit, Task, TaskFailed
 from worker.drivers.cgroups import Group
 from worker.drivers.environment import environment
 from worker.drivers.users import Users
@@ -142,7 +142,10 @@ class ProcessDriver:
     def execute(self, task: Task, command: list[str], timeout: float) -> int:
         note = supervisor.read_note(task)
         context = self._context(task, note.groups if note else ())
-        child = context.spawn(command, (), subprocess.DEVNULL, subprocess.DEVNULL)
+        try:
+            child = context.spawn(command, (), subprocess.DEVNULL, subprocess.DEVNULL)
+        except OSError as error:  # such as a full disk, which says nothing about the task
+            raise CannotTell(str(error)) from error
         try:
             return child.wait(timeout)
         except subprocess.TimeoutExpired:

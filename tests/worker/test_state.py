@@ -1,0 +1,38 @@
+import time
+
+import pytest
+
+from scheduler.model.errors import BerthError, InvalidInput
+from scheduler.model.lifecycle import Status
+from tests.worker.builders import make_launch
+from worker.state import Record, State
+
+
+def retire(state, key, since):
+    state.save(Record(key, make_launch(), Status.SUCCEEDED, since=since))
+    state.retire(key)
+
+
+def test_only_tasks_that_ended_long_ago_are_pruned(state, monkeypatch):
+    monkeypatch.setattr(time, "monotonic", lambda: 1000)
+    for key, since in {"old": 100, "recent": 900, "earlier-boot": 5000}.items():
+        retire(state, key, since)
+    state.prune(keep=500)
+    assert [key for key in ("old", "recent", "earlier-boot") if state.recall(key)] == ["recent"]
+
+
+def test_a_damaged_record_is_named_rather_than_skipped(state):
+    state.save(Record("1", make_launch()))
+    (state.directory("1") / "record.json").write_text("{")
+    with pytest.raises(BerthError, match=r"tasks/1/record\.json is damaged"):
+        state.records()
+
+
+def test_a_directory_with_other_uses_keeps_its_mode_unless_that_is_unsafe(tmp_path):
+    (tmp_path / "diary").touch()
+    tmp_path.chmod(0o700)
+    State(tmp_path, "a").close()
+    assert tmp_path.stat().st_mode & 0o777 == 0o700
+    tmp_path.chmod(0o1777)
+    with pytest.raises(InvalidInput, match="any user could forge records"):
+        State(tmp_path, "a")
