@@ -1,4 +1,4 @@
-"""What a manifest can declare. `model_dump()` is the stored form, JSON mode the manifest form."""
+"""What a manifest can declare. Amounts are integers here, and durations seconds."""
 
 import re
 from collections.abc import Iterable, Mapping

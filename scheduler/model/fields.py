@@ -1,4 +1,4 @@
-"""The kinds of value in a manifest: how each is read, written back and described to editors.
+"""The kinds of value in a manifest: how each is read, and how it is described to editors.
 
 A value arrives as text from a file, or as any JSON value from Python.
 """
@@ -6,10 +6,12 @@ A value arrives as text from a file, or as any JSON value from Python.
 import re
 import shlex
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from decimal import Decimal, InvalidOperation
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, PlainSerializer, PlainValidator, WithJsonSchema
+from pydantic import BeforeValidator
+from pydantic_core import CoreSchema, core_schema
 
 from scheduler.model import quantities
 from scheduler.model.document import Null
@@ -90,26 +92,26 @@ def mapping(
     return read
 
 
-def field(read: Callable[[Any], Any], schema: dict[str, Any], write: Any = None) -> Any:
-    """Annotations for a field. `write` gives its manifest form, in JSON mode, for export."""
+@dataclass(frozen=True, eq=False)
+class Kind:
+    """Annotates a field with the function that reads it and the JSON Schema that describes it."""
 
-    class Field:
-        def __iter__(self) -> Any:
-            yield PlainValidator(read)
-            yield WithJsonSchema(schema)
-            yield PlainSerializer(write or (lambda value: value), when_used="json-unless-none")
+    read: Callable[[Any], Any]
+    schema: dict[str, Any]
 
-        __is_annotated_types_grouped_metadata__ = True
+    def __get_pydantic_core_schema__(self, *_: object) -> CoreSchema:
+        return core_schema.no_info_plain_validator_function(self.read)
 
-    return Field()
+    def __get_pydantic_json_schema__(self, *_: object) -> dict[str, Any]:
+        return dict(self.schema)
 
 
 def _object_of(schema: dict[str, Any]) -> dict[str, Any]:
     return {"type": "object", "additionalProperties": schema}
 
 
-def integer(low: int, high: int) -> Any:
-    return field(whole(low, high), {"type": "integer", "minimum": low, "maximum": high})
+def integer(low: int, high: int) -> Kind:
+    return Kind(whole(low, high), {"type": "integer", "minimum": low, "maximum": high})
 
 
 name = matching(r"[A-Za-z0-9_-]{1,128}", "a name: up to 128 letters, digits, - and _")
@@ -127,11 +129,10 @@ def _resource(value: object) -> str:
     return result
 
 
-def _amounts(round_up: bool) -> Any:
-    return field(
+def _amounts(round_up: bool) -> Kind:
+    return Kind(
         mapping(_resource, lambda key, value: quantities.parse_amount(key, text(value), round_up)),
         _object_of({"type": ["string", "number"]}),
-        lambda amounts: {key: quantities.format_amount(key, n) for key, n in amounts.items()},
     )
 
 
@@ -179,7 +180,7 @@ def _path(value: object) -> str:
     return "/" + "/".join(parts)
 
 
-def _replicas(value: object) -> int | str:
+def replicas(value: object) -> int | str:
     if value == "every-node":
         return "every-node"
     try:
@@ -209,29 +210,27 @@ def absent(value: object) -> bool:
 
 
 _STRING = {"type": "string"}
-Name = Annotated[str, field(name, _SCALAR)]
-NodeName = Annotated[str, field(node_name, _SCALAR)]
-LabelKey = Annotated[str, field(_label_key, _STRING)]
-Word = Annotated[str, field(matching(r"[!-~]{1,1024}", "one word, without spaces"), _STRING)]
-UrlPath = Annotated[str, field(matching(r"/[!-~]{0,1024}", "a path such as /healthz"), _STRING)]
-AbsolutePath = Annotated[str, field(_path, _STRING)]
+Name = Annotated[str, Kind(name, _SCALAR)]
+NodeName = Annotated[str, Kind(node_name, _SCALAR)]
+LabelKey = Annotated[str, Kind(_label_key, _STRING)]
+Word = Annotated[str, Kind(matching(r"[!-~]{1,1024}", "one word, without spaces"), _STRING)]
+UrlPath = Annotated[str, Kind(matching(r"/[!-~]{0,1024}", "a path such as /healthz"), _STRING)]
+AbsolutePath = Annotated[str, Kind(_path, _STRING)]
 PortNumber = Annotated[int, integer(1, 65535)]
-PortRange = Annotated[tuple[int, int], field(_port_range, {"type": ["array", "string"]})]
+PortRange = Annotated[tuple[int, int], Kind(_port_range, {"type": ["array", "string"]})]
 Count = Annotated[int, integer(1, MAX_COUNT)]
-Replicas = Annotated[int | str, field(_replicas, {"type": ["integer", "string"]})]
-Command = Annotated[list[str], field(_command, {"type": ["array", "string"], "items": _SCALAR})]
-Labels = Annotated[dict[str, str], field(mapping(_label_key, _label), _object_of(_SCALAR))]
-Env = Annotated[
-    dict[str, str], field(mapping(_variable, lambda _, v: text(v)), _object_of(_SCALAR))
-]
-Constraints = Annotated[dict[str, Any], field(mapping(_label_key, _constraint), {"type": "object"})]
+Replicas = Annotated[int | str, Kind(replicas, {"type": ["integer", "string"]})]
+Command = Annotated[list[str], Kind(_command, {"type": ["array", "string"], "items": _SCALAR})]
+Labels = Annotated[dict[str, str], Kind(mapping(_label_key, _label), _object_of(_SCALAR))]
+Env = Annotated[dict[str, str], Kind(mapping(_variable, lambda _, v: text(v)), _object_of(_SCALAR))]
+Constraints = Annotated[dict[str, Any], Kind(mapping(_label_key, _constraint), {"type": "object"})]
 Requested = Annotated[dict[str, int], _amounts(round_up=True)]
 Offered = Annotated[dict[str, int], _amounts(round_up=False)]
 Ratios = Annotated[
-    dict[str, Decimal], field(mapping(text, _ratio), _object_of({"type": ["number", "string"]}))
+    dict[str, Decimal], Kind(mapping(text, _ratio), _object_of({"type": ["number", "string"]}))
 ]
 Duration = Annotated[
     float,
-    field(lambda v: quantities.parse_duration(text(v)), _STRING, quantities.format_duration),
+    Kind(lambda v: quantities.parse_duration(text(v)), _STRING),
 ]
 AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)

@@ -47,6 +47,10 @@ class Manifest:
                     raise self.mistake(entry, ("name",), f"{cause} in {other.where(path)}")
 
 
+def parse(source: "Manifest | Mapping[str, Any]") -> Manifest:
+    return source if isinstance(source, Manifest) else validate([Document(source)])
+
+
 def validate(documents: Iterable[Document]) -> Manifest:
     manifest = Manifest()
     for document in documents:

@@ -116,3 +116,9 @@ def format_duration(seconds: float) -> str:
         if millis and millis % round(size * 1000) == 0:
             return f"{millis // round(size * 1000)}{unit}"
     return "0s"
+
+
+def age(seconds: float) -> str:
+    """A duration for reading, in its largest unit."""
+    unit = next((unit for unit in "dhm" if seconds >= 2 * _SECONDS[unit]), "s")
+    return f"{max(0, seconds) // _SECONDS[unit]:.0f}{unit}"

@@ -1,0 +1,43 @@
+"""From stored definitions back to a manifest's text, leaving out what is the default."""
+
+from collections.abc import Mapping
+from decimal import Decimal
+from typing import Any
+
+from scheduler.model import entries
+from scheduler.model.quantities import format_amount, format_duration
+
+_NESTED: dict[str, type[entries.Entry]] = {
+    "ports": entries.Port,
+    "mounts": entries.Mount,
+    "health": entries.Health,
+    "update": entries.Update,
+}
+
+
+def export(kind: type[entries.Entry], stored: Mapping[str, Any]) -> dict[str, Any]:
+    result = {}
+    for name, field in kind.model_fields.items():
+        value = stored.get(name)
+        if value is None or value == field.get_default(call_default_factory=True):
+            continue
+        if name in _NESTED:
+            many = isinstance(value, list)
+            value = (
+                [export(_NESTED[name], v) for v in value] if many else export(_NESTED[name], value)
+            )
+        elif name in ("requests", "limits", "capacity", "allocatable"):
+            implied = {
+                "requests": entries.DEFAULT_REQUESTS,
+                "allocatable": stored.get("capacity"),
+            }.get(name) or {}
+            value = {r: format_amount(r, n) for r, n in value.items() if n != implied.get(r)}
+        elif name == "overcommit":
+            value = {
+                r: float(n) if Decimal(str(float(n))) == n else str(n) for r, n in value.items()
+            }
+        elif "float" in str(field.annotation):  # only durations are
+            value = format_duration(value)
+        if value != {} or field.is_required():
+            result[name] = list(value) if isinstance(value, tuple) else value
+    return result

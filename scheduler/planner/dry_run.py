@@ -1,0 +1,219 @@
+"""`berth plan`: the real planner and reconciler, on a copy of the cluster with changes laid over."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from decimal import Decimal
+from itertools import count, islice
+
+from msgspec.structs import replace
+
+from scheduler.model import results
+from scheduler.model.manifest import Manifest
+from scheduler.model.quantities import ceiling
+from scheduler.model.shape import Shape, shape_of, task_name
+from scheduler.planner import explain
+from scheduler.planner.changes import (
+    Existing,
+    ServiceChange,
+    compare,
+    first_tasks,
+    on_every_node,
+    replicas,
+)
+from scheduler.planner.members import Member, NewTasks
+from scheduler.planner.placement import Placed, Run, Unplaced, place, plan, queue
+from scheduler.planner.records import Group, Hold, Node, Occupant, Pool, Residents, Volume
+from scheduler.planner.services import Policy, Service, hosts, reconcile_service
+from scheduler.planner.snapshot import Snapshot
+
+UNUSED_IDS = 2**62  # above every real ID, as new ones would be
+
+
+class Nobody:
+    def preemptible(self) -> Sequence[Occupant]:
+        return ()
+
+    def finite(self) -> Sequence[Occupant]:
+        return ()
+
+    def some(self, task_ids: Sequence[int]) -> Sequence[Occupant]:
+        return ()
+
+
+@dataclass
+class World:
+    """A cluster's state, by pool. As it is made, it is the empty cluster."""
+
+    pools: dict[str, Pool] = field(default_factory=lambda: {"default": Pool("default")})
+    nodes: dict[str, list[Node]] = field(default_factory=dict)
+    holds: dict[str, list[Hold]] = field(default_factory=dict)
+    pending: dict[str, list[Group]] = field(default_factory=dict)
+    volumes: dict[str, Volume] = field(default_factory=dict)
+    residents: Callable[[str], Residents] = lambda pool: Nobody()
+    members: Callable[[int], Sequence[Member]] = lambda workload: ()
+
+
+def dry_run(manifest: Manifest, existing: Existing, world: World) -> results.Plan:
+    changes = compare(manifest, existing)
+    run = _DryRun(manifest, existing, world)
+    run.result.changes = changes.summary
+    for change in changes.services:
+        run.reconcile(change)
+    for entry in changes.created:
+        shape = shape_of(entry.spec())
+        nodes = hosts(run.snapshots[entry.pool], shape) if on_every_node(entry) else {}
+        run.create(entry.pool, next(run.ids), entry.name, shape, first_tasks(entry, nodes))
+    for name in sorted(run.snapshots):
+        run.place(name)
+    return run.result
+
+
+class _DryRun:
+    def __init__(self, manifest: Manifest, existing: Existing, world: World) -> None:
+        self.manifest, self.world = manifest, world
+        self.ids = count(UNUSED_IDS)
+        self.result = results.Plan([], [], [], [], {})
+        self.pending = defaultdict(list, world.pending)
+        self.ending: set[int] = set()
+        for name, volume in manifest.volumes.items():
+            old = world.volumes.get(name, Volume())
+            world.volumes[name] = Volume(volume.node or old.node, volume.shared, old.writers)
+        nodes = self._nodes(existing)
+        self.snapshots: dict[str, Snapshot] = {}
+        for name in world.pools.keys() | manifest.pools.keys():
+            pool = world.pools.get(name, Pool(name))
+            if stated := manifest.pools.get(name):
+                pool = replace(pool, strategy=stated.strategy, hold_after=stated.hold_after)
+            snapshot = self.snapshots[name] = Snapshot(pool, nodes[name])
+            snapshot.volumes = world.volumes
+            snapshot.holds = [
+                h for h in world.holds.get(name, ()) if h.node_id in snapshot.position
+            ]
+
+    def _nodes(self, existing: Existing) -> dict[str, list[Node]]:
+        manifest = self.manifest
+        homes = {n.name: (pool, n) for pool, nodes in self.world.nodes.items() for n in nodes}
+        for name, entry in manifest.nodes.items():
+            old = (
+                homes[name][1]
+                if name in homes
+                else Node(-len(homes), 0, name, "ready", {}, None, (), (0, 0), {})
+            )
+            silent = name in existing.nodes and existing.nodes[name].silent
+            status = old.status if silent else entry.status or old.status
+            homes[name] = (
+                entry.pool,
+                replace(
+                    old,
+                    status=status,
+                    labels=entry.labels,
+                    host_paths=tuple(entry.host_paths),
+                    port_range=entry.port_range,
+                ),
+            )
+        result = defaultdict(list)
+        for name, (pool, node) in homes.items():
+            if defined := manifest.nodes.get(name) or existing.nodes.get(name):
+                ratios = (manifest.pools.get(pool) or existing.pools[pool]).overcommit
+                node.ceiling = {
+                    r: ceiling(n, ratios.get(r, Decimal(1))) for r, n in defined.allocatable.items()
+                }
+            result[pool].append(node)
+        return result
+
+    def reconcile(self, change: ServiceChange) -> None:
+        entry, known, rollout = change.entry, change.known, change.rollout
+        shape, policy = shape_of(entry.spec()), Policy(**entry.update.model_dump())
+        service = Service(
+            known.id, known.name, entry.pool, shape, replicas(entry), policy, known.revision
+        )
+        if rollout:
+            service = replace(
+                service, rollout=rollout.state, revision=rollout.revision, previous=rollout.previous
+            )
+        members = self.world.members(known.id)
+        nodes = hosts(self.snapshots[entry.pool], shape) if on_every_node(entry) else {}
+        decision = reconcile_service(service, members, nodes)
+        for member in members:
+            stale = member.live and member.revision != service.revision
+            if why := decision.terminate.get(
+                member.id, stale and f"replaced by revision {service.revision}"
+            ):
+                self.result.displaced.append(
+                    results.Displaced(task_name(known.name, member.number), member.node, why)
+                )
+        self.ending |= decision.terminate.keys()
+        self.create(entry.pool, known.id, known.name, shape, decision.create)
+
+    def create(
+        self, pool: str, workload: int, name: str, shape: Shape, spans: list[NewTasks]
+    ) -> None:
+        for span in spans:
+            if numbers := list(range(span.first, span.last + 1)):
+                ids = list(islice(self.ids, len(numbers)))
+                self.pending[pool].append(Group(workload, name, shape, ids, numbers, span.hints))
+
+    def place(self, pool: str) -> None:
+        snapshot, residents = self.snapshots[pool], self.world.residents(pool)
+        self._release(snapshot, residents, self.ending)
+        groups = [group for g in self.pending[pool] if (group := _without(g, self.ending)).ids]
+        runs = queue(snapshot, groups)
+        outcomes = map(Unplaced, runs) if snapshot.pool.paused else plan(snapshot, runs, residents)
+        waiting: list[Run] = []
+        going: set[int] = set()
+        for outcome in outcomes:
+            if isinstance(outcome, Placed):
+                self._record(snapshot, outcome)
+                continue
+            waiting.append(outcome.run)
+            for victim in outcome.room.victims if outcome.room else ():
+                node = snapshot.nodes[snapshot.position[victim.node_id]].name
+                self.result.displaced.append(
+                    results.Displaced(victim.name, node, f"evicted by {outcome.run.names()[0]}")
+                )
+                going.add(victim.id)
+            if outcome.room and outcome.room.holds[0].cause == "replace":
+                going.add(outcome.run.shape.replaces)
+        if going:  # what it leads to is what happens once those are gone
+            self._release(snapshot, residents, going - self.ending)
+            waiting = [rest for run in waiting if (rest := self._retry(snapshot, run)).ids]
+        reasons = {
+            shape: explain.reason(snapshot, shape) for shape in {run.shape for run in waiting}
+        }
+        for run in waiting:
+            if run.group.name in self.manifest.workloads or not self.manifest.workloads:
+                self.result.unplaced += [
+                    results.Unplaced(name, reasons[run.shape]) for name in run.names()
+                ]
+
+    def _retry(self, snapshot: Snapshot, run: Run) -> Run:
+        if not (placed := place(snapshot, run)):
+            return run
+        self._record(snapshot, placed)
+        return run.part(len(placed.at))
+
+    @staticmethod
+    def _release(snapshot: Snapshot, residents: Residents, ids: set[int]) -> None:
+        for task in residents.some(sorted(ids)) if ids else ():
+            if task.id in ids and snapshot.has(task):
+                snapshot.release(task)
+
+    def _record(self, snapshot: Snapshot, placed: Placed) -> None:
+        ports = len(placed.run.shape.ports)
+        for n, (name, i) in enumerate(zip(placed.run.names(), placed.at, strict=True)):
+            claims = placed.claims[n] if placed.claims else []
+            self.result.assignments.append(
+                results.Assignment(name, snapshot.nodes[i].name, claims[:ports])
+            )
+            if devices := claims[ports:]:
+                self.result.devices[name] = [int(claim.partition("/")[0]) for claim in devices]
+
+
+def _without(group: Group, ids: set[int]) -> Group:
+    if ids.isdisjoint(group.ids):
+        return group
+    kept = [n for n, id in enumerate(group.ids) if id not in ids]
+    return replace(
+        group, ids=[group.ids[n] for n in kept], numbers=[group.numbers[n] for n in kept]
+    )
