@@ -4,19 +4,22 @@ Nothing depends on session state (settings, prepared statements, session locks),
 statement also works through PgBouncer in transaction mode.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, Literal, TypeVar
 
 import msgspec
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
+from psycopg.pq import TransactionStatus
 from psycopg.rows import dict_row, tuple_row
 
 from scheduler.model import errors
 
 Connection = psycopg.Connection[Any]
 Row = dict[str, Any]
+T = TypeVar("T")
+Kind = Literal["statement", "read", "write"]
 
 SCHEMA_VERSION = "0001"
 
@@ -40,6 +43,12 @@ _BY_SQLSTATE: dict[str, type[errors.BerthError]] = {
     "25006": errors.Unavailable,  # a read-only server: reconnecting finds the new primary
     "25P03": errors.Unavailable,
     "42501": errors.Refused,
+}
+_BEGIN = {
+    "read": "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET LOCAL jit = off",
+    # A client that is suspended half way must not keep replicas from its rows for long.
+    "write": """BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL jit = off; SET LOCAL lock_timeout = '15s';
+                SET LOCAL idle_in_transaction_session_timeout = '120s'""",
 }
 _MISSING_SCHEMA = ("3F000", "42P01")
 
@@ -93,6 +102,29 @@ def translated() -> Iterator[None]:
         raise errors.BerthError(f"the database refused: {cause}") from error
 
 
+@contextmanager
+def transaction(
+    conn: Connection, kind: Kind = "statement", *, joined: bool = False
+) -> Iterator[None]:
+    """On a caller's connection this is a savepoint, and the caller's settings are left alone."""
+    if joined:
+        if not conn.autocommit and conn.info.transaction_status == TransactionStatus.IDLE:
+            rows(conn, "SELECT")  # begins it; psycopg would commit one that it began for us
+        with conn.transaction():
+            yield
+    elif kind == "statement":
+        yield
+    else:
+        Script(conn).add(_BEGIN[kind]).run()
+        try:
+            yield
+        except BaseException:
+            with suppress(psycopg.Error):
+                conn.rollback()
+            raise
+        conn.commit()
+
+
 def require_schema(conn: Connection) -> None:
     found = value(conn, "SELECT max(version_num) FROM berth.alembic_version")
     if found is None or found < SCHEMA_VERSION:
@@ -120,20 +152,53 @@ def value(conn: Connection, query: str, *args: Any, **named: Any) -> Any:
     return row[0] if row else None
 
 
-def script(conn: Connection, statements: str, *args: Any) -> Any:
-    """Send several statements as one message; return the value of the last that gives one.
+def fetch(conn: Connection, kind: type[T], query: str, *args: Any, **named: Any) -> list[T]:
+    """Rows as typed records, by way of JSON, which is the quickest to decode in bulk."""
+    data = value(conn, f"SELECT coalesce(json_agg(q), '[]')::text FROM ({query}) q", *args, **named)
+    return msgspec.json.decode(data, type=list[kind])  # type: ignore[valid-type]
+
+
+class Script:
+    """Statements that are sent as one message.
 
     The server starts only when it has the whole message, so a client that freezes cannot do
     so between a statement that takes locks and the COMMIT after it.
     """
-    cursor = psycopg.ClientCursor(conn, row_factory=tuple_row).execute(statements, args or None)
-    result = None
-    while True:
-        if cursor.rownumber is not None and (row := cursor.fetchone()):
-            result = row[0]
-        if not cursor.nextset():
-            return result
+
+    def __init__(self, conn: Connection) -> None:
+        self._cursor = psycopg.ClientCursor(conn, row_factory=tuple_row)
+        self._statements: list[str] = []
+        self._args: list[Any] = []
+
+    def add(self, statement: str, *args: Any) -> "Script":
+        self._statements.append(statement)
+        self._args += args
+        return self
+
+    def begin(self) -> "Script":
+        """Open a replica's transaction. The guards need a fresh snapshot for each statement."""
+        return self.add("BEGIN ISOLATION LEVEL READ COMMITTED; SELECT berth.limit_transaction()")
+
+    def commit(self) -> Any:
+        return self.add("COMMIT").run()
+
+    def run(self) -> Any:
+        """Returns the first value of the last statement that has one."""
+        cursor, result = self._cursor.execute(";".join(self._statements), self._args), None
+        while True:
+            if cursor.rownumber is not None and (row := cursor.fetchone()):
+                result = row[0]
+            if not cursor.nextset():
+                return result
+
+
+def array(values: Iterable[object]) -> str:
+    """An array literal of values that need no quoting; far quicker than adapting a list."""
+    return "{" + ",".join(map(str, values)) + "}"
+
+
+_ENCODER = msgspec.json.Encoder(decimal_format="number")
 
 
 def encode(data: object) -> str:
-    return msgspec.json.encode(data, decimal_format="number").decode()
+    return _ENCODER.encode(data).decode()

@@ -1,0 +1,56 @@
+"""The history: writing an event, and reading or following them."""
+
+import msgspec
+from msgspec import Struct
+
+from scheduler.model.results import Event
+from scheduler.store.connection import Connection, Row, encode, rows, value
+
+
+class Page(Struct):
+    cursor: str  # a snapshot: what commits after it is in the next page, whatever its ID
+    events: list[Event]
+
+
+def record(
+    conn: Connection, type: str, actor: str, node: str | None = None, /, **detail: object
+) -> None:
+    record_many(conn, [{"type": type, "node": node, "detail": detail}], actor)
+
+
+def record_many(conn: Connection, events: list[Row], actor: str) -> None:
+    query = """INSERT INTO berth.event (type, actor, node, detail)
+               SELECT type, %s, node, detail FROM jsonb_populate_recordset(NULL::berth.event, %s)"""
+    rows(conn, query, actor, encode(events))
+
+
+def read(
+    conn: Connection,
+    *,
+    after: str | None = None,
+    limit: int | None = None,
+    task_ids: list[int] | None = None,
+    node: str | None = None,
+    type: str | None = None,
+) -> Page:
+    """The last `limit` events, oldest first; with `after`, of those that came since that page."""
+    tests = {
+        "task_id = ANY (%(task_ids)s::int8[])": task_ids,
+        "node = %(node)s": node,
+        "starts_with(type, %(type)s)": type,
+        # Constants, so that the planner sees how few rows these are. The upper bound leaves out
+        # rows that came with a dump of another cluster.
+        """(xid >= %(xmax)s AND xid < pg_snapshot_xmax(pg_current_snapshot())::text::bigint
+            OR xid = ANY (%(running)s::int8[]))""": after,
+    }
+    where = " AND ".join(test for test, given in tests.items() if given is not None) or "true"
+    _, xmax, running = (after or "0:0:").split(":")
+    query = f"""
+        SELECT json_build_object('cursor', pg_current_snapshot()::text,
+                                 'events', coalesce(json_agg(e ORDER BY event_id), '[]'))::text
+        FROM (SELECT id AS event_id, at, type, task_id, task, node, actor, coalesce(detail, '{{}}') AS detail
+              FROM berth.event WHERE {where}
+              ORDER BY id {"+ 0" if after or task_ids else ""} DESC LIMIT %(limit)s) e"""
+    given = {"task_ids": task_ids, "node": node, "type": type, "limit": limit}
+    data = value(conn, query, xmax=int(xmax), running=f"{{{running}}}", **given)
+    return msgspec.json.decode(data, type=Page)

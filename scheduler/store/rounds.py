@@ -1,0 +1,173 @@
+"""A round of placement: one message opens it, and one more writes the plan and commits."""
+
+import hashlib
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+
+import msgspec
+from msgspec import Raw, Struct
+
+from scheduler.model.shape import Shape
+from scheduler.planner.making_room import Room
+from scheduler.planner.placement import Placed
+from scheduler.planner.records import Group
+from scheduler.planner.snapshot import Snapshot
+from scheduler.store.connection import Connection, Script, array, encode, rows, value
+from scheduler.store.pools import Cursor, Feed, groups
+
+# Time enough for any usual `stop_grace`. If the victims are still there, the hold is made again.
+HOLD_SECONDS = 300.0
+
+
+class Opened(Struct):
+    turn: bool
+    holder: str | None = None  # the transaction that has the turn, if the round must wait for it
+    groups: Raw = Raw(b"[]")
+    changes: Feed | None = None
+
+
+class Parked(Struct):
+    groups: Raw
+    heads: list[tuple[str, int | None, float | None]]  # key, first task, seconds it has waited
+
+
+class Assigned(Struct):
+    xid: int
+    lost: list[int]
+    causes: list[str]
+
+
+class Parking(Struct):
+    key: str
+    shape: Shape
+    reason: str = ""
+    ids: list[int] = []
+
+
+@dataclass
+class Writes:
+    placed: list[Placed] = field(default_factory=list)
+    parked: dict[str, Parking] = field(default_factory=dict)
+    rejected: dict[int, str] = field(default_factory=dict)  # task ID to reason
+    rooms: list[Room] = field(default_factory=list)
+
+
+_OPENED = msgspec.json.Decoder(Opened)
+_GROUPS = msgspec.json.Decoder(list[Group])
+_ASSIGNED = msgspec.json.Decoder(Assigned)
+
+
+def shape_key(pool: str, shape: Shape) -> str:
+    """In the form in which PostgreSQL prints a UUID."""
+    digest = hashlib.sha256(pool.encode() + msgspec.json.encode(shape)).hexdigest()
+    return f"{digest[:8]}-{digest[8:12]}-{digest[12:16]}-{digest[16:20]}-{digest[20:32]}"
+
+
+def survey(conn: Connection) -> dict[str, tuple[bool, int]]:
+    """For each pool: whether tasks are pending, and a number that moves with its change feed."""
+    found = rows(conn, "SELECT * FROM berth.survey()")
+    return {row["name"]: (row["busy"], row["latest"]) for row in found}
+
+
+def turn_holder(conn: Connection, pool: str) -> str | None:
+    holder: str | None = value(conn, "SELECT berth.turn_holder(%s)", pool)
+    return holder
+
+
+def open_round(
+    conn: Connection,
+    pool: str,
+    size: int,
+    cursor: Cursor,
+    passing: str = "",
+    skipped: Collection[int] = (),
+) -> Opened:
+    """Leaves a transaction open. `passing` is the turn's holder not to wait for; `*` is any."""
+    query = "SELECT berth.open_round(%s, %s, %s, %s, %s, %s, %s)::text"
+    args = (pool, size, passing, array(skipped), cursor.seen, cursor.own, array(cursor.dirty))
+    return _OPENED.decode(Script(conn).begin().add(query, *args).run())
+
+
+def read_parked(
+    conn: Connection, wanted: Sequence[tuple[str, int, int]], size: int, skipped: Collection[int]
+) -> Parked:
+    """`wanted` has each shape's key, its first task's ID or less, and how many tasks to lock."""
+    columns = map(array, zip(*wanted, strict=True))
+    query = "SELECT berth.read_parked(%s, %s, %s, %s, %s)::text"
+    return msgspec.json.decode(value(conn, query, *columns, size, array(skipped)), type=Parked)
+
+
+def decode_groups(data: Raw) -> list[Group]:
+    return _GROUPS.decode(data)
+
+
+def workloads_in(data: Raw) -> list[int]:
+    """Of groups that may be too damaged to decode."""
+    return [group["workload"] for group in msgspec.json.decode(data)]
+
+
+def whole_gang(conn: Connection, first: Group) -> Group:
+    """Only who holds a gang's first member locks the others, so this does not wait."""
+    found = groups(conn, "workload_id = %s AND status = 'pending'", first.workload, lock=True)
+    return next(group for group in found if group.ids[0] == first.ids[0])
+
+
+def commit(conn: Connection, snapshot: Snapshot, writes: Writes, actor: str) -> Assigned | None:
+    script, pool = Script(conn), snapshot.pool.name
+    if not (writes.placed or writes.parked or writes.rejected):
+        script.commit()
+        return None
+    if writes.parked:
+        script.add("SELECT berth.park(%s, %s)", pool, encode(list(writes.parked.values())))
+    assign, args = (
+        "berth.assign(%s, %s, %s, %s, %s, %s, %s)",
+        (*_bids(snapshot, writes.placed), actor),
+    )
+    if not (writes.rejected or writes.rooms):
+        return _ASSIGNED.decode(script.add(f"SELECT {assign}::text", *args).commit())
+
+    rejections = [
+        {"id": id, "old": "pending", "new": "rejected", "reason": reason}
+        for id, reason in writes.rejected.items()
+    ]
+    starving = max(HOLD_SECONDS, 2 * (snapshot.pool.hold_after or 0))
+    holds = [
+        {"task_id": h.task_id, "node_id": h.node_id, "count": h.count, "cause": h.cause}
+        | {"lasts": starving if h.cause == "starving" else HOLD_SECONDS}
+        for room in writes.rooms
+        for h in room.holds
+    ]
+    victims = [
+        {"id": victim.id, "by_id": room.holds[0].task_id, "by": room.holds[0].task}
+        for room in writes.rooms
+        for victim in room.victims
+    ]
+    if victims:  # tasks are locked before nodes
+        ids = array(victim["id"] for victim in victims)
+        script.add("SELECT 1 FROM berth.task WHERE id = ANY (%s) ORDER BY id FOR UPDATE", ids)
+    more = (pool, encode(rejections), encode(holds), encode(victims), actor)
+    script.add(f"SELECT berth.conclude({assign}, %s, %s, %s, %s, %s)::text", *args, *more)
+    return _ASSIGNED.decode(script.commit())
+
+
+def _bids(snapshot: Snapshot, placed: Sequence[Placed]) -> tuple[str | None, ...]:
+    nodes = [snapshot.nodes[i] for one in placed for i in one.at]
+    claims = None
+    if any(one.claims for one in placed):
+        each = (claims for one in placed for claims in one.claims or [[]] * len(one.at))
+        claims = array(f'"{" ".join(names)}"' for names in each)
+    return (
+        array(id for one in placed for id in one.run.ids),
+        array(n for n, one in enumerate(placed, 1) for _ in one.at),
+        array(one.run.group.updated_at for one in placed),
+        array(node.id for node in nodes),
+        array(node.version for node in nodes),
+        claims,
+    )
+
+
+def note_trouble(conn: Connection, workloads: Collection[int], reason: str) -> None:
+    query = """UPDATE berth.task SET reason = %s WHERE id IN (
+                   SELECT id FROM berth.task WHERE workload_id = ANY (%s) AND status = 'pending'
+                   FOR UPDATE SKIP LOCKED)"""
+    Script(conn).begin().add(query, reason, array(workloads)).commit()

@@ -1,0 +1,165 @@
+-- AssignTask, for a batch: task `ids[i]`, last written at `stamps[runs[i]]`, wants node `nodes[i]`
+-- as it was at `versions[i]`, and the ports and devices in `claims[i]` (separated by spaces).
+--
+-- Rows are locked first. Each guard then runs on a fresh snapshot in which nothing that it reads
+-- can change, and adds the claims that it refuses to `lost`. Where claims of one batch compete,
+-- the earlier wins. Returns the losers and their causes; the others are assigned.
+CREATE OR REPLACE FUNCTION berth.assign(ids bigint[], runs integer[], stamps timestamptz[],
+    nodes integer[], versions integer[], claims text[], actor text) RETURNS json
+LANGUAGE plpgsql {settings} AS $$
+DECLARE
+    bids berth.bid[];
+    lost bigint[];
+    causes text[];
+    any_counted boolean;
+    any_rules boolean;
+    any_worker boolean;
+    successors bigint[];  -- their services, whose next step may be due
+BEGIN
+    WITH task AS MATERIALIZED (
+        SELECT w.*, t.*, t.status IS DISTINCT FROM 'pending' AS gone, t.updated_at <> stamps[w.run] AS stale
+        FROM unnest(ids, runs, nodes, versions, claims) WITH ORDINALITY
+                 AS w (id, run, node_id, version, claimed, ord)
+        LEFT JOIN LATERAL (
+            SELECT ctid AS task_row, name, status, updated_at, workload_id, cpu, memory, disk, counted, rules,
+                   service AND generation > 0 AS successor
+            FROM berth.task WHERE id = w.id FOR UPDATE) t ON true
+        ORDER BY w.node_id, w.ord
+    ), bid AS (
+        SELECT t.*, n.*, n.node_version IS DISTINCT FROM t.version AS changed
+        FROM task t LEFT JOIN LATERAL (
+            SELECT ctid AS node_row, name AS node, version AS node_version, drivers IS NOT NULL AS worker,
+                   cpu_ceiling - cpu_reserved AS cpu_free, memory_ceiling - memory_reserved AS memory_free,
+                   disk_ceiling - disk_reserved AS disk_free
+            FROM berth.node WHERE id = t.node_id FOR NO KEY UPDATE) n ON true
+    ), judged AS (
+        SELECT *, CASE
+            -- guard: task
+            WHEN gone THEN 'task'
+            -- guard: updated_at
+            WHEN stale THEN 'task'
+            -- guard: version
+            WHEN changed THEN 'node'
+            -- end
+            END AS cause
+        FROM bid
+    )
+    SELECT array_agg(ROW(ord, id, workload_id, cpu, memory, disk, cpu_free, memory_free, disk_free,
+                         node_id, task_row, node_row, worker, name, node, counted, rules,
+                         string_to_array(nullif(claimed, ''), ' '))::berth.bid) FILTER (WHERE cause IS NULL),
+           coalesce(array_agg(id) FILTER (WHERE cause IS NOT NULL), '{}'),
+           coalesce(array_agg(cause) FILTER (WHERE cause IS NOT NULL), '{}'),
+           bool_or(counted IS NOT NULL), bool_or(rules IS NOT NULL), bool_or(worker),
+           array_agg(workload_id) FILTER (WHERE successor)
+    INTO bids, lost, causes, any_counted, any_rules, any_worker, successors FROM judged;
+
+    IF claims IS NOT NULL THEN
+        -- guard: claim
+        SELECT lost || array_agg(id), causes || array_agg('claim'::text) INTO lost, causes
+        FROM (SELECT id, node_id, wanted, row_number() OVER (PARTITION BY node_id, wanted ORDER BY ord) AS nth
+              FROM unnest(bids) b, unnest(b.claims) wanted) b
+        WHERE nth > 1 OR (SELECT true FROM berth.claim c WHERE c.node_id = b.node_id AND c.name = b.wanted);
+        -- end
+    END IF;
+
+    IF any_rules THEN
+        PERFORM FROM berth.volume WHERE name = ANY (ARRAY(
+            SELECT jsonb_array_elements_text(rules -> 'volumes') FROM unnest(bids)))
+        ORDER BY name FOR NO KEY UPDATE;
+        -- guard: volume
+        SELECT lost || array_agg(id), causes || array_agg('volume'::text) INTO lost, causes
+        FROM (SELECT id, b.node, writes, v.shared,
+                     coalesce(v.node, first_value(b.node) OVER earlier) AS bound_to,
+                     v.writers + count(*) FILTER (WHERE writes) OVER earlier AS writers
+              FROM unnest(bids) b CROSS JOIN jsonb_array_elements_text(rules -> 'volumes') mounted
+              CROSS JOIN LATERAL (SELECT coalesce(rules -> 'writes' ? mounted, false) AS writes) w
+              LEFT JOIN LATERAL (SELECT * FROM berth.volume WHERE name = mounted OFFSET 0) v ON true
+              WHERE id <> ALL (lost) WINDOW earlier AS (PARTITION BY mounted ORDER BY ord)) b
+        WHERE shared IS NULL OR node <> bound_to OR writes AND NOT shared AND writers > 1;
+        -- guard: density
+        SELECT lost || array_agg(id), causes || array_agg('density'::text) INTO lost, causes
+        FROM (SELECT *, row_number() OVER (PARTITION BY node_id, workload_id ORDER BY ord) AS nth
+              FROM unnest(bids) WHERE rules ? 'max_per_node' AND id <> ALL (lost)) b
+        WHERE (rules -> 'max_per_node')::integer < nth + (
+            SELECT count(*) FILTER (WHERE workload_id = b.workload_id) FROM berth.task WHERE node_id = b.node_id);
+        -- end
+    END IF;
+
+    IF any_counted THEN
+        -- guard: counted
+        SELECT lost || array_agg(id), causes || array_agg('room'::text) INTO lost, causes
+        FROM (SELECT id, node_id, key, sum(value::bigint) OVER (PARTITION BY node_id, key ORDER BY ord) AS total
+              FROM unnest(bids), jsonb_each(counted) WHERE id <> ALL (lost)) b
+        WHERE total > (SELECT coalesce((ceiling -> key)::bigint, 0) - coalesce((counted_reserved -> key)::bigint, 0)
+                       FROM berth.node WHERE id = b.node_id);
+        -- end
+    END IF;
+
+    -- guard: room
+    SELECT lost || array_agg(id), causes || array_agg('room'::text) INTO lost, causes
+    FROM (SELECT id, cpu > 0 AND sum(cpu) OVER earlier > cpu_free
+                  OR memory > 0 AND sum(memory) OVER earlier > memory_free
+                  OR disk > 0 AND sum(disk) OVER earlier > disk_free AS over
+          FROM unnest(bids) WHERE id <> ALL (lost)
+          WINDOW earlier AS (PARTITION BY node_id ORDER BY ord ROWS UNBOUNDED PRECEDING)) b
+    WHERE over;
+    -- end
+
+    IF any_rules THEN
+        -- guard: gang
+        SELECT lost || array_agg(id), causes || array_agg('gang'::text) INTO lost, causes
+        FROM (SELECT id, rules, count(*) OVER (PARTITION BY workload_id) AS members
+              FROM unnest(bids) WHERE rules ? 'gang' AND id <> ALL (lost)) b
+        WHERE members <> (rules -> 'gang')::integer;
+        -- end
+    END IF;
+
+    IF lost <> '{}' THEN
+        bids := ARRAY(SELECT b FROM unnest(bids) b WHERE id <> ALL (lost));
+    END IF;
+
+    -- The rows are locked, so their addresses hold, and no index need be searched again.
+    WITH won AS (
+        SELECT * FROM unnest(bids) ORDER BY ord
+    ), tasks AS (
+        UPDATE berth.task t SET status = 'assigned', node_id = w.node_id, node = w.node, claims = w.claims,
+            ready = t.bare AND NOT w.worker, parked_as = NULL, reason = NULL,
+            assigned_at = statement_timestamp(),
+            updated_at = greatest(statement_timestamp(), t.updated_at + interval '1 microsecond')
+        FROM won w WHERE t.ctid = w.task_row
+    ), reservations AS (
+        UPDATE berth.node n SET
+            cpu_reserved = n.cpu_reserved + w.cpu,
+            memory_reserved = n.memory_reserved + w.memory,
+            disk_reserved = n.disk_reserved + w.disk,
+            counted_reserved = coalesce(berth.add_counts(n.counted_reserved, w.counted, 1), n.counted_reserved),
+            tasks = n.tasks + w.tasks
+        FROM (SELECT node_row, sum(cpu)::bigint AS cpu, sum(memory)::bigint AS memory,
+                     sum(disk)::bigint AS disk, count(*) AS tasks,
+                     array_agg(counted) FILTER (WHERE counted IS NOT NULL) AS counted
+              FROM won GROUP BY node_row) w
+        WHERE n.ctid = w.node_row
+    )
+    INSERT INTO berth.event (type, actor, task_id, task, node, detail)
+    SELECT 'task.assigned', actor, id, name, node,
+           CASE WHEN w.claims IS NOT NULL THEN jsonb_build_object('claims', w.claims) END
+    FROM won w;
+
+    IF claims IS NOT NULL THEN
+        INSERT INTO berth.claim (node_id, name, task)
+        SELECT node_id, unnest(b.claims), name FROM unnest(bids) b;
+    END IF;
+    IF any_rules THEN
+        UPDATE berth.volume v SET node = w.node, used = true, writers = v.writers + w.writers
+        FROM (SELECT mounted, min(node) AS node, count(*) FILTER (WHERE rules -> 'writes' ? mounted) AS writers
+              FROM unnest(bids), jsonb_array_elements_text(rules -> 'volumes') mounted GROUP BY mounted) w
+        WHERE v.name BETWEEN w.mounted AND w.mounted;
+    END IF;
+    IF any_worker THEN
+        PERFORM pg_notify('berth_node_' || node_id, '') FROM unnest(bids) WHERE worker;
+    END IF;
+    IF successors IS NOT NULL THEN
+        PERFORM berth.attend(successors);
+    END IF;
+    RETURN json_build_object('xid', pg_current_xact_id()::text::bigint, 'lost', lost, 'causes', causes);
+END $$;

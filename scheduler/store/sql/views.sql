@@ -1,0 +1,63 @@
+-- The public interface in psql. No view shows `env`. Columns may be added, but only at the end.
+
+CREATE OR REPLACE VIEW berth.tasks AS
+SELECT t.id AS task_id, t.name AS task, split_part(t.name, '.', 1) AS workload, t.desired, t.status,
+       t.node, t.exit_code,
+       berth.reason(t.reason, t.status, t.pool = ANY (ARRAY(SELECT name FROM berth.pool WHERE paused)),
+           CASE WHEN t.parked_as IS NOT NULL THEN
+               (SELECT reason FROM berth.waiting WHERE key = t.parked_as) END) AS reason,
+       t.created_at, t.assigned_at, t.updated_at, t.pool, t.priority, t.revision, t.ready,
+       t.cpu AS cpu_millis, t.memory AS memory_bytes, t.disk AS disk_bytes,
+       coalesce(t.counted, '{}') AS resources,
+       coalesce(berth.ports(t.claims), '{}') AS ports, coalesce(berth.devices(t.claims), '{}') AS devices,
+       t.node_id IS NOT NULL AS holding, t.workload_id
+FROM berth.task t;
+
+CREATE OR REPLACE VIEW berth.assignments AS
+SELECT task_id, task, workload, node, status, cpu_millis, memory_bytes, disk_bytes, resources, ports,
+       assigned_at, devices, desired, ready
+FROM berth.tasks WHERE holding;
+
+CREATE OR REPLACE VIEW berth.pending AS
+SELECT task_id, task, workload, priority, created_at, reason, pool FROM berth.tasks WHERE status = 'pending';
+
+CREATE OR REPLACE VIEW berth.nodes AS
+SELECT n.name AS node, n.pool, berth.node_status(n.status, n.silent) AS status, n.labels, n.tasks,
+       a.last_seen_at, n.cpu_ceiling, n.cpu_reserved, n.memory_ceiling, n.memory_reserved,
+       n.disk_ceiling, n.disk_reserved,
+       n.ceiling - '{cpu,memory,disk}'::text[] AS resources_ceiling, n.counted_reserved AS resources_reserved,
+       coalesce(n.address, n.reported_address) AS address, n.drivers
+FROM berth.node n LEFT JOIN berth.agent a ON a.node = n.name;
+
+CREATE OR REPLACE VIEW berth.services AS
+SELECT w.name AS service, coalesce(w.replicas, t.slots) AS replicas, t.running, t.pending, w.revision,
+       w.rollout, w.rollout_reason, t.ready, w.replicas IS NULL AS every_node
+FROM berth.workload w, LATERAL (
+    SELECT count(DISTINCT number)::integer AS slots,
+           count(*) FILTER (WHERE status = 'running' OR ready) AS running,
+           count(*) FILTER (WHERE ready) AS ready,
+           count(*) FILTER (WHERE status = 'pending') AS pending
+    FROM berth.task WHERE workload_id = w.id AND ended_at IS NULL AND desired <> 'terminated') t
+WHERE w.service AND NOT w.disposable;
+
+CREATE OR REPLACE VIEW berth.endpoints AS
+SELECT w.name AS service, coalesce(n.address, n.reported_address) AS address,
+       split_part(t.claims[p.i], '/', 1)::integer AS port, p.port ->> 'protocol' AS protocol,
+       (p.port -> 'target')::integer AS target, t.name AS task, t.id AS task_id, t.node
+FROM berth.workload w
+JOIN berth.task t ON t.workload_id = w.id
+JOIN berth.node n ON n.id = t.node_id
+JOIN berth.revision r ON (r.workload_id, r.number) = (t.workload_id, t.revision),
+     jsonb_array_elements(r.spec -> 'ports') WITH ORDINALITY AS p (port, i)
+WHERE w.service AND t.ready AND t.desired = 'running' AND NOT n.silent;
+
+CREATE OR REPLACE VIEW berth.volumes AS
+SELECT name AS volume, node, shared, writers FROM berth.volume;
+
+CREATE OR REPLACE VIEW berth.holds AS
+SELECT h.task_id, t.name AS task, n.name AS node, h.cause, h.count, h.expires_at
+FROM berth.hold h JOIN berth.task t ON t.id = h.task_id JOIN berth.node n ON n.id = h.node_id
+WHERE t.status = 'pending';
+
+CREATE OR REPLACE VIEW berth.events AS
+SELECT id AS event_id, at, type, task_id, task, node, actor, coalesce(detail, '{}') AS detail FROM berth.event;

@@ -1,0 +1,134 @@
+"""What replicas do by the clock, which is always the database's."""
+
+from collections.abc import Sequence
+from datetime import datetime
+
+from msgspec import Struct
+
+from scheduler.store.connection import Connection, Script, fetch, rows, value
+
+REPLICA = "berth-scheduler"  # the application name of a replica's connections
+
+
+class Quiet(Struct):
+    """A pool's workers that have not been heard for half the timeout."""
+
+    pool: str
+    workers: int  # all of them
+    quiet: int
+    overdue: list[str]  # past the timeout, and not marked as silent yet
+    silent: list[str]  # marked, but their tasks are not given up yet
+    outage: bool
+
+
+def sign_in(conn: Connection, name: str) -> datetime:
+    """Returns the time. Not flushed: a crash that loses it also ends this replica's watch."""
+    query = """INSERT INTO berth.replica (name) VALUES (%s)
+               ON CONFLICT (name) DO UPDATE SET last_seen_at = now() RETURNING now()"""
+    now: datetime = (
+        Script(conn).begin().add("SET LOCAL synchronous_commit = off").add(query, name).commit()
+    )
+    return now
+
+
+def sign_off(conn: Connection, name: str) -> None:
+    rows(conn, "DELETE FROM berth.replica WHERE name = %s", name)
+
+
+def end_frozen_peers(conn: Connection) -> int:
+    """No timeout reaches a backend that is stuck sending to a frozen replica; a peer does."""
+    query = """SELECT count(pg_terminate_backend(pid)) FROM pg_stat_activity
+               WHERE datname = current_database() AND application_name = %s AND usename = session_user
+                 AND wait_event_type = 'Client' AND xact_start IS NOT NULL
+                 AND state_change < now() - interval '7 seconds'"""
+    return int(value(conn, query, REPLICA))
+
+
+def quiet_pools(conn: Connection, quiet_since: datetime, silent_since: datetime) -> list[Quiet]:
+    any_news = """SELECT EXISTS (SELECT FROM berth.agent WHERE last_seen_at < %s AND NOT lost)
+                      OR EXISTS (SELECT FROM berth.pool WHERE outage)"""
+    if not value(conn, any_news, silent_since):
+        return []
+    query = """
+        SELECT p.name AS pool, p.outage,
+               count(a.node) AS workers, count(*) FILTER (WHERE a.last_seen_at < %(quiet)s) AS quiet,
+               coalesce(array_agg(a.node) FILTER (WHERE a.last_seen_at < %(silent)s AND NOT n.silent), '{}') AS overdue,
+               coalesce(array_agg(a.node ORDER BY a.node) FILTER (WHERE n.silent AND NOT a.lost), '{}') AS silent
+        FROM berth.pool p LEFT JOIN (berth.node n JOIN berth.agent a ON a.node = n.name AND a.last_seen_at IS NOT NULL)
+            ON n.pool = p.name
+        GROUP BY p.name"""
+    return fetch(conn, Quiet, query, quiet=quiet_since, silent=silent_since)
+
+
+_STILL_SILENT = """SELECT node FROM berth.agent WHERE node = ANY (%s) AND last_seen_at < %s AND NOT lost
+                   FOR NO KEY UPDATE SKIP LOCKED"""
+
+
+def mark_silent(conn: Connection, nodes: Sequence[str], since: datetime, actor: str) -> int:
+    """Holding a node's agent keeps its worker from returning meanwhile."""
+    query = f"""
+        WITH locked AS (
+            SELECT id FROM berth.node WHERE name = ANY (ARRAY({_STILL_SILENT})) AND NOT silent
+            ORDER BY id FOR NO KEY UPDATE
+        ), marked AS (
+            UPDATE berth.node SET silent = true WHERE id = ANY (ARRAY(SELECT id FROM locked)) RETURNING name
+        ), events AS (
+            INSERT INTO berth.event (type, actor, node) SELECT 'node.silent', %s, name FROM marked)
+        SELECT count(*) FROM marked"""
+    return int(Script(conn).begin().add(query, list(nodes), since, actor).commit())
+
+
+def give_up(
+    conn: Connection, pool: str, nodes: Sequence[str], since: datetime, pause: float, actor: str
+) -> int:
+    """Mark the tasks of silent nodes as lost, unless the pool lost some in the last `pause`.
+
+    The nodes were marked in an earlier transaction, so nothing can be assigned to them any more.
+    """
+    query = f"""
+        WITH paced AS (
+            UPDATE berth.pool SET last_loss_at = now() WHERE name = %s
+              AND coalesce(last_loss_at, '-infinity') <= clock_timestamp() - make_interval(secs => %s)
+            RETURNING name
+        ), agents AS (
+            UPDATE berth.agent SET lost = true
+            WHERE node = ANY (ARRAY({_STILL_SILENT})) AND EXISTS (SELECT FROM paced)
+              AND (SELECT silent FROM berth.node WHERE name = node)
+            RETURNING node)
+        SELECT cardinality(berth.move(jsonb_agg(jsonb_build_object(
+            'id', id, 'old', status, 'new', 'lost', 'reason', 'its node is silent')), 'scheduler', %s))
+        FROM berth.task
+        WHERE node_id = ANY (ARRAY(SELECT id FROM berth.node WHERE name IN (SELECT node FROM agents)))"""
+    return int(Script(conn).begin().add(query, pool, pause, list(nodes), since, actor).commit())
+
+
+def set_outage(conn: Connection, state: Quiet, outage: bool, actor: str) -> None:
+    query = """
+        WITH changed AS (UPDATE berth.pool SET outage = %s WHERE name = %s AND outage <> %s RETURNING *)
+        INSERT INTO berth.event (type, actor, detail)
+        SELECT CASE WHEN outage THEN 'pool.outage' ELSE 'pool.recovered' END, %s,
+               jsonb_build_object('pool', name, 'silent', %s, 'workers', %s) FROM changed"""
+    Script(conn).begin().add(
+        query, outage, state.pool, outage, actor, state.quiet, state.workers
+    ).commit()
+
+
+def expire(conn: Connection, actor: str) -> None:
+    """End holds and drains whose time is up."""
+    due = """SELECT EXISTS (SELECT FROM berth.hold WHERE expires_at < now())
+                 OR EXISTS (SELECT FROM berth.node WHERE drain_by < now())"""
+    if not value(conn, due):
+        return
+    holds = """
+        WITH gone AS (DELETE FROM berth.hold WHERE expires_at < now() RETURNING task_id),
+        requeued AS (
+            UPDATE berth.task SET queued_at = now(), parked_as = NULL
+            WHERE id = ANY (ARRAY(SELECT task_id FROM gone)) AND status = 'pending' RETURNING id, name, pool)
+        INSERT INTO berth.event (type, actor, task_id, task)
+        SELECT 'hold.expired', %s, id, name FROM requeued"""
+    drains = """
+        SELECT berth.desire(jsonb_agg(jsonb_build_object(
+            'id', id, 'reason', 'the deadline for draining its node passed')), 'terminated', false, %s)
+        FROM berth.task WHERE node_id = ANY (ARRAY(SELECT id FROM berth.node WHERE drain_by < now()));
+        UPDATE berth.node SET drain_by = NULL WHERE drain_by < now()"""
+    Script(conn).begin().add(holds, actor).add(drains, actor).commit()

@@ -1,0 +1,161 @@
+"""What reconciliation reads and writes. Whoever decides for a workload holds its row."""
+
+from collections.abc import Mapping, Sequence
+
+import msgspec
+
+from scheduler.model.shape import Shape
+from scheduler.planner.jobs import Job, reconcile_job
+from scheduler.planner.members import AVOID_FOR, Decision, Member, Rollout
+from scheduler.planner.services import Service, hosts, reconcile_service
+from scheduler.planner.snapshot import Snapshot
+from scheduler.store import pools
+from scheduler.store.connection import Connection, Script, array, encode, fetch, value
+
+Slots = Mapping[int, Sequence[int | None]]  # by workload: the numbers that changed; None: any
+
+
+def take_due(conn: Connection, most: int, skipped: Sequence[int]) -> Slots:
+    """Open a transaction that holds up to `most` workloads that need a look."""
+    data = (
+        Script(conn).begin().add("SELECT berth.take_due(%s, %s)::text", most, array(skipped)).run()
+    )
+    return msgspec.json.decode(data, type=dict[int, list[int | None]])
+
+
+def next_due(conn: Connection) -> float | None:
+    query = "SELECT date_part('epoch', min(due_at) - clock_timestamp()) FROM berth.attention"
+    seconds: float | None = value(conn, query)
+    return seconds
+
+
+def members(conn: Connection, due: Slots) -> dict[int, list[Member]]:
+    """Of the tasks that have ended, only the recent ones and each slot's last matter."""
+    wanted = [
+        {"id": id, "numbers": None if None in numbers else numbers} for id, numbers in due.items()
+    ]
+    data = value(conn, "SELECT berth.members(%s, %s)::text", encode(wanted), AVOID_FOR)
+    return msgspec.json.decode(data, type=dict[int, list[Member]])
+
+
+def _owners(conn: Connection, ids: Sequence[int]) -> list[Service | Job]:
+    query = """
+        SELECT CASE WHEN service THEN 'service' ELSE 'job' END AS type, id, name, w.pool, shape, replicas,
+               policy, revision, previous, rollout, rollout_reason,
+               coalesce(date_part('epoch', now() - rollout_at), 0) AS rollout_age,
+               coalesce(rules -> 'retries', '0') AS retries, coalesce(rules -> 'gang', '0') AS gang
+        FROM berth.workload w, LATERAL (
+            SELECT shape, rules FROM berth.revision WHERE workload_id = id AND number = revision OFFSET 0) r
+        WHERE id = ANY (%s::int8[]) ORDER BY name"""
+    return fetch(conn, Service | Job, query, array(ids))  # type: ignore[arg-type]
+
+
+class Hosts:
+    """The nodes of every-node services. A pool is read when first needed, and once."""
+
+    def __init__(self, conn: Connection) -> None:
+        self._conn = conn
+        self._snapshots: dict[str, Snapshot] = {}
+
+    def of(self, pool: str, shape: Shape) -> dict[str, str]:
+        if pool not in self._snapshots:
+            self._snapshots[pool] = pools.definitions(self._conn, pool)
+        return hosts(self._snapshots[pool], shape)
+
+
+def decide(conn: Connection, due: Slots) -> dict[int, Decision]:
+    tasks, nodes = members(conn, due), Hosts(conn)
+    return {
+        owner.id: reconcile_job(owner, tasks[owner.id])
+        if isinstance(owner, Job)
+        else reconcile_service(
+            owner,
+            tasks[owner.id],
+            nodes.of(owner.pool, owner.shape) if owner.replicas is None else {},
+        )
+        for owner in _owners(conn, list(due))
+    }
+
+
+def write(conn: Connection, decisions: Mapping[int, Decision], due: Slots, actor: str) -> Script:
+    """The statements that carry decisions out; their value is the number of tasks created."""
+    script, every = Script(conn), decisions.values()
+    for id, decision in decisions.items():
+        if decision.rollout:
+            _set_rollout(script, id, decision.rollout, actor)
+    if stay := [id for decision in every for id in decision.stay]:
+        script.add("UPDATE berth.task SET move_to = NULL WHERE id = ANY (%s)", array(stay))
+    if ends := [{"id": id, "reason": why} for d in every for id, why in d.terminate.items()]:
+        script.add("SELECT berth.desire(%s, 'terminated', false, %s)", encode(ends), actor)
+    if again := [
+        {"id": id, "number": number, "seconds": decision.again}
+        for id, decision in decisions.items()
+        if decision.again is not None
+        for number in due[id]
+    ]:
+        script.add(
+            """INSERT INTO berth.attention (workload_id, number, due_at)
+               SELECT id, number, now() + make_interval(secs => seconds)
+               FROM json_to_recordset(%s) AS a (id bigint, number integer, seconds float);
+               SELECT pg_notify('berth_attention', '')""",
+            encode(again),
+        )
+    return script.add(
+        "SELECT berth.create_tasks(%s)", encode([new for d in every for new in d.create])
+    )
+
+
+def reconcile(conn: Connection, ids: Sequence[int], actor: str) -> int:
+    """Take the first step for services that this transaction has changed."""
+    due = dict.fromkeys(ids, (None,))
+    return int(write(conn, decide(conn, due), due, actor).run())
+
+
+def start_rollouts(conn: Connection, rollouts: Mapping[int, Rollout], actor: str) -> None:
+    for id, rollout in rollouts.items():
+        _set_rollout(Script(conn), id, rollout, actor).run()
+
+
+def _set_rollout(script: Script, id: int, rollout: Rollout, actor: str) -> Script:
+    return script.add(
+        """WITH changed AS (
+               UPDATE berth.workload SET rollout = %s, revision = %s, previous = %s, rollout_reason = %s,
+                   rollout_at = now(),
+                   pool = (SELECT pool FROM berth.revision WHERE workload_id = id AND number = %s)
+               WHERE id = %s RETURNING *)
+           INSERT INTO berth.event (type, actor, detail)
+           SELECT 'rollout.' || rollout, %s, jsonb_strip_nulls(jsonb_build_object(
+               'workload', name, 'revision', revision, 'reason', rollout_reason))
+           FROM changed""",
+        *(
+            rollout.state,
+            rollout.revision,
+            rollout.previous,
+            rollout.reason,
+            rollout.revision,
+            id,
+            actor,
+        ),
+    )
+
+
+def copy_revision(conn: Connection, id: int, source: int, number: int) -> None:
+    query = """INSERT INTO berth.revision
+               SELECT copy.* FROM berth.revision r, jsonb_populate_record(r, %s) copy
+               WHERE r.workload_id = %s AND r.number = %s"""
+    Script(conn).add(query, encode({"number": number}), id, source).run()
+
+
+def resize(conn: Connection, id: int, replicas: int | None, *, removed: bool = False) -> None:
+    query = "UPDATE berth.workload SET replicas = %s, disposable = %s WHERE id = %s"
+    Script(conn).add(query, replicas, removed, id).run()
+
+
+def purge(conn: Connection, ids: Sequence[int]) -> None:
+    """Delete workloads with all that they have; their tasks must have ended."""
+    value(
+        conn,
+        "SELECT berth.purge(ARRAY(SELECT id FROM berth.task WHERE workload_id = ANY (%s)), %s)",
+        array(ids),
+        array(ids),
+    )
