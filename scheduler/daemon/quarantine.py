@@ -1,0 +1,42 @@
+"""Keeps one damaged workload from stopping the others, or from crashing every replica in turn."""
+
+import time
+from collections.abc import Collection
+
+import structlog
+
+from scheduler.model.errors import Refused, SchemaMismatch, Unavailable
+
+log = structlog.get_logger()
+SECONDS = 60.0
+
+
+class Quarantine:
+    """After a failure that no retry will cure, batches shrink until one workload is to blame."""
+
+    def __init__(self, batch_size: int) -> None:
+        self.batch_size = self._full_size = batch_size
+        self._until: dict[int, float] = {}
+
+    def workloads(self) -> list[int]:
+        if self._until:
+            now = time.monotonic()
+            self._until = {id: until for id, until in self._until.items() if until > now}
+        return list(self._until)
+
+    def succeeded(self) -> None:
+        self.batch_size = min(self._full_size, self.batch_size * 2)
+
+    def failed(self, error: Exception, suspects: Collection[int]) -> bool:
+        """Returns whether the suspect was put aside. Raises what no workload is to blame for."""
+        if isinstance(error, Unavailable | Refused | SchemaMismatch) or not suspects:
+            raise error
+        if len(suspects) > 1 and self.batch_size > 1:
+            self.batch_size = max(1, self.batch_size // 4)
+            return False
+        self.add(suspects, f"{type(error).__name__}: {error}")
+        return True
+
+    def add(self, workloads: Collection[int], cause: str) -> None:
+        log.error("workload.set_aside", workload_ids=list(workloads), cause=cause, seconds=SECONDS)
+        self._until.update(dict.fromkeys(workloads, time.monotonic() + SECONDS))
