@@ -1,0 +1,105 @@
+"""`berth node ...`"""
+
+from argparse import Namespace
+from collections.abc import Sequence
+
+from msgspec.structs import asdict
+
+from scheduler.cli import output
+from scheduler.cli.task import task_table
+from scheduler.client import Client
+from scheduler.model.results import Drain, Node
+
+
+def _table(nodes: Sequence[Node]) -> None:
+    rows = (
+        (
+            *(n.node, n.pool, n.status, n.tasks),
+            output.usage("cpu", n.cpu_reserved, n.cpu_ceiling),
+            output.usage("memory", n.memory_reserved, n.memory_ceiling),
+            output.usage("disk", n.disk_reserved, n.disk_ceiling),
+            {
+                r: output.usage(r, n.resources_reserved.get(r, 0), most)
+                for r, most in n.resources_ceiling.items()
+                if most
+            },
+            *(n.last_seen_at, n.labels),
+        )
+        for n in nodes
+    )
+    output.table("NODE POOL STATUS TASKS CPU MEMORY DISK OTHER SEEN LABELS", rows, "No nodes.")
+
+
+def node_list(args: Namespace) -> None:
+    with Client(args.database_url) as client:
+        nodes = client.nodes(pool=args.pool, status=args.status)
+    output.show(args, nodes, lambda: _table(nodes))
+
+
+def node_show(args: Namespace) -> None:
+    with Client(args.database_url) as client:
+        node, tasks = client.node(args.name), client.tasks(node=args.name, holding=True)
+    if args.json:
+        output.as_json(asdict(node) | {"assignments": tasks})
+        return
+    _table([node])
+    output.say()
+    output.fields({"Address": node.address, "Drivers": node.drivers or "none: it has no worker"})
+    output.say()
+    task_table(tasks)
+
+
+def node_cordon(args: Namespace) -> None:
+    with Client(args.database_url) as client:
+        node = client.cordon(args.name)
+    output.show(args, node, f"{node.node} is {node.status}")
+
+
+def node_uncordon(args: Namespace) -> None:
+    with Client(args.database_url) as client:
+        node = client.uncordon(args.name)
+    output.show(args, node, f"{node.node} is {node.status}")
+
+
+def node_drain(args: Namespace) -> int:
+    waits = args.wait and not args.dry_run
+    with Client(args.database_url) as client:
+        state = client.drain(args.name, deadline=args.deadline, dry_run=args.dry_run)
+        if waits:
+            total = len(state.moving) + len(state.blocked)
+            with output.progress("Draining") as update:
+                state = client.wait_for_drain(
+                    args.name,
+                    lambda now: update(
+                        "Draining", total - len(now.moving) - len(now.blocked), total
+                    ),
+                )
+    output.show(args, state, lambda: _show_drain(state, args.dry_run))
+    return 3 if waits and state.blocked else 0
+
+
+def _show_drain(state: Drain, dry_run: bool) -> None:
+    verb = (
+        "would be draining"
+        if dry_run
+        else "is draining"
+        if state.moving or state.blocked
+        else "is drained"
+    )
+    output.say(f"{state.node} {verb}: {len(state.moving)} moving, {len(state.blocked)} blocking")
+    output.section("Moving", "TASK DETAIL", [(task.task, task.reason) for task in state.moving])
+    output.section("Blocking", "TASK REASON", [(task.task, task.reason) for task in state.blocked])
+
+
+def node_remove(args: Namespace) -> None:
+    with Client(args.database_url) as client:
+        volumes = client.remove_node(args.name, force=args.force)
+    output.show(args, {"removed": [args.name], "volumes_unbound": volumes}, f"removed {args.name}")
+    for volume in volumes:
+        output.note(f"volume {volume} was on it, and starts empty where it is next used")
+
+
+def node_token(args: Namespace) -> None:
+    with Client(args.database_url) as client:
+        token = client.node_token(args.name)
+    output.show(args, {"node": args.name, "token": token}, token)

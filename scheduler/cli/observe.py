@@ -1,0 +1,100 @@
+"""`status`, `explain`, `events` and `check`."""
+
+import sys
+from argparse import Namespace
+from collections import Counter
+from collections.abc import Iterable
+
+from scheduler.cli import output
+from scheduler.cli.pool import pool_table
+from scheduler.client import Client
+from scheduler.model.results import Event, Explanation, Status
+
+OF_EACH_VERDICT = 10
+LAST_EVENTS = 100
+
+
+def status(args: Namespace) -> None:
+    with Client(args.database_url) as client:
+        result = client.status()
+    output.show(args, result, lambda: _show_status(result))
+
+
+def _show_status(status: Status) -> None:
+    for warning in status.warnings:
+        output.say(f"warning: {warning}")
+    tasks = ", ".join(f"{count:,} {name}" for name, count in status.tasks.items())
+    output.fields({"Replicas": f"{len(status.replicas)} alive", "Tasks": tasks or "none"})
+    output.say()
+    pool_table(status.pools)
+    waiting = [
+        (w.pool, w.tasks, w.first, w.since, w.reason or "not looked at yet") for w in status.waiting
+    ]
+    output.section("Waiting", "POOL TASKS FIRST SINCE REASON", waiting[:20])
+    if len(waiting) > 20:
+        output.say("... and for other reasons; see `berth task list --status pending`")
+    rollouts = [(s.service, s.revision, s.rollout, s.rollout_reason) for s in status.rollouts]
+    output.section("Rollouts", "SERVICE REVISION STATE REASON", rollouts)
+
+
+def explain(args: Namespace) -> None:
+    with Client(args.database_url) as client:
+        result = client.explain(args.name)
+    output.show(args, result, lambda: _show_explanation(result, args.all))
+
+
+def _show_explanation(result: Explanation, everything: bool) -> None:
+    where = f" on {result.node}" if result.node else ""
+    output.say(
+        f"{result.task} (ID {result.task_id}) is {result.status}{where}"
+        + (f": {result.reason}" if result.reason else "")
+    )
+    seen: Counter[str | None] = Counter()
+    rows = []
+    for verdict in result.nodes:
+        kind = verdict.filter and verdict.reason.partition(":")[0]
+        seen[kind] += 1
+        if everything or seen[kind] <= OF_EACH_VERDICT or verdict.node == result.node:
+            rows.append((verdict.node, verdict.filter or f"rank {verdict.rank}", verdict.reason))
+    title = "Node by node" if result.status == "pending" else "If it were placed now"
+    output.section(title, "NODE VERDICT DETAIL", rows)
+    if len(rows) < len(result.nodes):
+        output.say(f"... and {len(result.nodes) - len(rows):,} more nodes; --all shows them")
+
+
+def event_rows(events: Iterable[Event]) -> list[tuple[object, ...]]:
+    return [
+        (f"{e.at.astimezone():%Y-%m-%d %H:%M:%S}", e.type, e.task, e.node, e.detail) for e in events
+    ]
+
+
+def events(args: Namespace) -> None:
+    whole = args.json and not args.follow
+    limit = args.limit if args.limit is not None or whole else LAST_EVENTS
+    chosen = {"task": args.task, "node": args.node, "type": args.type, "limit": limit}
+    with Client(args.database_url) as client:
+        if not args.follow:
+            found = client.events(**chosen)
+            output.show(
+                args,
+                found,
+                lambda: output.table("TIME TYPE TASK NODE DETAIL", event_rows(found), "No events."),
+            )
+            if args.limit is None and len(found) == limit:
+                output.note(f"These are the last {limit}; --limit shows more.")
+            return
+        for event in client.follow_events(**chosen):
+            line = "{}  {:18}  {:16}  {:12}  {}".format(*map(output.cell, event_rows([event])[0]))
+            output.show(args, event, line.rstrip())
+            sys.stdout.flush()
+
+
+def check(args: Namespace) -> int:
+    with Client(args.database_url) as client:
+        found = client.check()
+    rows = [(line,) for line in found]
+    clean = "ok: every reservation matches its tasks"
+    output.show(
+        args, {"ok": not found, "differences": found}, lambda: output.table("", rows, clean)
+    )
+    return 1 if found else 0

@@ -1,0 +1,112 @@
+"""Tables for people, JSON for programs. Users' text never reaches a terminal raw."""
+
+import codecs
+import sys
+from argparse import Namespace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from datetime import UTC, datetime
+
+import msgspec
+
+from scheduler.model.quantities import age, approximate
+from scheduler.options import printable
+
+
+def as_json(data: object) -> None:
+    sys.stdout.flush()
+    sys.stdout.buffer.write(msgspec.json.encode(data) + b"\n")
+    sys.stdout.buffer.flush()
+
+
+def show(args: Namespace, data: object, for_people: Callable[[], object] | str) -> None:
+    if args.json:
+        as_json(data)
+    elif isinstance(for_people, str):
+        say(for_people)
+    else:
+        for_people()
+
+
+def say(text: str = "") -> None:
+    print(printable(text))
+
+
+def note(text: str) -> None:
+    sys.stdout.flush()
+    print(printable(text), file=sys.stderr)
+
+
+def cell(value: object) -> str:
+    if isinstance(value, datetime):
+        return f"{age((datetime.now(UTC) - value).total_seconds())} ago"
+    if isinstance(value, list):
+        return printable(",".join(map(str, value)))
+    if isinstance(value, dict):
+        return printable(" ".join(f"{key}={item}" for key, item in value.items()))
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    return "" if value is None else printable(str(value))
+
+
+def table(header: str, rows: Iterable[Sequence[object]], empty: str = "") -> None:
+    """Nothing is cut short: the last column, which holds the long text, is not padded."""
+    cells = [[cell(value) for value in row] for row in rows]
+    if not cells:
+        if empty:
+            say(empty)
+        return
+    if header:
+        cells.insert(0, header.split())
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    line = "  ".join([*(f"{{:{max(width, 1)}}}" for width in widths[:-1]), "{}"])
+    print("\n".join(line.format(*row).rstrip() for row in cells))
+
+
+def section(title: str, header: str, rows: Iterable[Sequence[object]]) -> None:
+    if rows := list(rows):
+        say()
+        say(title)
+        table(header, rows)
+
+
+def fields(values: Mapping[str, object]) -> None:
+    table("", [(f"{name}:", value) for name, value in values.items() if cell(value)])
+
+
+def usage(resource: str, reserved: int, ceiling: int) -> str:
+    return (
+        f"{approximate(resource, reserved)}/{approximate(resource, ceiling)}"
+        if reserved or ceiling
+        else ""
+    )
+
+
+def stream(chunks: Iterable[bytes]) -> None:
+    """A task's output: unchanged into a pipe or a file, and without escapes on a terminal."""
+    if sys.stdout.isatty():
+        for text in codecs.iterdecode(chunks, "utf-8", "replace"):
+            lines = text.replace("\r\n", "\n").split("\n")
+            shown = ("\t".join(map(printable, line.split("\t"))) for line in lines)
+            print("\n".join(shown), end="", flush=True)
+    else:
+        for chunk in chunks:
+            sys.stdout.buffer.write(chunk)
+            sys.stdout.buffer.flush()
+
+
+@contextmanager
+def progress(text: str) -> Iterator[Callable[[str, int, int], None]]:
+    """A bar on standard error, if that is a terminal. Yields `update(text, done, total)`."""
+    if not sys.stderr.isatty():
+        yield lambda *_: None
+        return
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
+    columns = (TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn())
+    with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
+        task = bar.add_task(text, total=None)
+        yield lambda text, done, total: bar.update(
+            task, description=text, completed=done, total=total
+        )

@@ -1,0 +1,83 @@
+"""The commands that are programs or set-up, rather than calls to a cluster."""
+
+import json
+from argparse import Namespace
+
+from scheduler import options
+
+
+def scheduler(args: Namespace) -> None:
+    import structlog
+
+    from scheduler import logs
+    from scheduler.daemon import replica
+    from scheduler.daemon.settings import Settings
+
+    logs.configure()
+    url = options.database_url(args.database_url)
+    settings = Settings(
+        args.turn_wait, args.node_timeout, args.batch_size, args.poll, args.retention
+    )
+    if args.once:
+        tally = replica.settle(url, settings)
+        structlog.get_logger().info(
+            "replica.settled", placed=tally.placements, turn_timeouts=tally.turn_timeouts
+        )
+    else:
+        replica.serve(url, settings, args.metrics_address)
+
+
+def dev(args: Namespace) -> int:
+    from scheduler.cli.dev import run
+
+    host, port = args.listen
+    return run(args.files, args.reset, f"[{host}]:{port}" if ":" in host else f"{host}:{port}")
+
+
+def ui(args: Namespace) -> None:
+    from scheduler.web.server import serve
+
+    serve(options.database_url(args.database_url), args.listen, args.allow_host or [])
+
+
+def migrate(args: Namespace) -> None:
+    from scheduler.store.connection import SCHEMA_VERSION
+    from scheduler.store.migrate import upgrade
+
+    upgrade(options.database_url(args.database_url))
+    print(f"the schema is at version {SCHEMA_VERSION}")
+
+
+def db(args: Namespace) -> None:
+    from scheduler.store.embedded import Embedded, default_home
+
+    server = Embedded(default_home())
+    if args.action == "stop":
+        server.stop()
+    elif args.action == "start":
+        from scheduler.store.migrate import upgrade
+
+        server.start()
+        upgrade(server.url)
+        print(server.psql_command())
+    else:
+        print(server.url)
+
+
+def schema(_: Namespace) -> None:
+    from scheduler.model.entries import Sections
+
+    described = Sections.model_json_schema() | {"patternProperties": {"^x-": True}}
+    print(
+        json.dumps(
+            {"$schema": "https://json-schema.org/draft/2020-12/schema"} | described, indent=2
+        )
+    )
+
+
+def completion(args: Namespace) -> None:
+    import shtab
+
+    from scheduler.cli.main import build
+
+    print(shtab.complete(build(), args.shell))

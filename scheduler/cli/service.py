@@ -1,0 +1,84 @@
+"""`berth service ...`"""
+
+from argparse import Namespace
+from collections.abc import Sequence
+
+from msgspec.structs import asdict
+
+from scheduler.cli import output
+from scheduler.cli.task import task_table
+from scheduler.client import Client
+from scheduler.model.results import Applied, Change, Service
+
+
+def _table(services: Sequence[Service]) -> None:
+    rows = (
+        (
+            s.service,
+            "every-node" if s.every_node else s.replicas,
+            s.running,
+            s.ready,
+            s.pending,
+            s.revision,
+            s.rollout,
+            s.rollout_reason,
+        )
+        for s in services
+    )
+    output.table(
+        "SERVICE REPLICAS RUNNING READY PENDING REVISION ROLLOUT REASON", rows, "No services."
+    )
+
+
+def service_list(args: Namespace) -> None:
+    with Client(args.database_url) as client:
+        services = client.services()
+    output.show(args, services, lambda: _table(services))
+
+
+def service_show(args: Namespace) -> None:
+    with Client(args.database_url) as client:
+        service = client.service(args.name)
+        tasks, endpoints = client.tasks(workload=args.name), client.endpoints(args.name)
+    if args.json:
+        output.as_json(asdict(service) | {"tasks": tasks, "endpoints": endpoints})
+        return
+    _table([service])
+    output.say()
+    task_table(tasks)
+    rows = [(e.task, e.address, f"{e.port}/{e.protocol}", e.target) for e in endpoints]
+    output.section("Endpoints", "TASK ADDRESS PORT TARGET", rows)
+
+
+def _changed(args: Namespace, client: Client, service: Service) -> int:
+    if not args.wait:
+        output.show(args, service, lambda: _table([service]))
+        return 0
+    from scheduler.cli.work import follow
+
+    return follow(
+        args, client, Applied([Change("service", args.name, "changed", service.revision)], 0)
+    )
+
+
+def service_scale(args: Namespace) -> int:
+    with Client(args.database_url) as client:
+        return _changed(args, client, client.scale_service(args.name, args.replicas))
+
+
+def service_restart(args: Namespace) -> int:
+    with Client(args.database_url) as client:
+        return _changed(args, client, client.restart_service(args.name))
+
+
+def service_rollback(args: Namespace) -> int:
+    with Client(args.database_url) as client:
+        return _changed(args, client, client.rollback_service(args.name))
+
+
+def service_remove(args: Namespace) -> None:
+    with Client(args.database_url) as client:
+        client.remove_service(args.name)
+    output.show(
+        args, {"removed": [args.name]}, f"removed {args.name}; its tasks are being terminated"
+    )

@@ -1,0 +1,100 @@
+"""`berth task ...`"""
+
+import codecs
+from argparse import Namespace
+from collections.abc import Callable, Sequence
+
+from scheduler.cli import output
+from scheduler.cli.observe import event_rows
+from scheduler.client import Client
+from scheduler.model.quantities import approximate
+from scheduler.model.results import Task
+
+
+def task_table(tasks: Sequence[Task]) -> None:
+    rows = (
+        (
+            t.task_id,
+            t.task,
+            t.desired,
+            t.status,
+            t.updated_at,
+            t.node,
+            t.ports,
+            t.exit_code,
+            t.reason,
+        )
+        for t in tasks
+    )
+    output.table("ID TASK DESIRED STATUS SINCE NODE PORTS EXIT REASON", rows, "No tasks.")
+
+
+def task_list(args: Namespace) -> None:
+    with Client(args.database_url) as client:
+        tasks = client.tasks(
+            status=args.status, node=args.node, workload=args.workload, limit=args.limit
+        )
+    output.show(args, tasks, lambda: task_table(tasks))
+
+
+def task_show(args: Namespace) -> None:
+    with Client(args.database_url) as client:
+        t = client.task(args.name)
+        if args.json:
+            return output.as_json(t)
+        history = client.events(task=t.task_id, limit=50)
+    requests = {"cpu": t.cpu_millis, "memory": t.memory_bytes, "disk": t.disk_bytes} | t.resources
+    output.fields(
+        {
+            "Task": f"{t.task} (ID {t.task_id}, revision {t.revision})",
+            "Desired": t.desired,
+            "Status": t.status + (", ready" if t.ready else ""),
+            "Reason": t.reason,
+            "Exit code": t.exit_code,
+            "Pool": t.pool,
+            "Node": t.node,
+            "Priority": t.priority,
+            "Requests": {name: approximate(name, n) for name, n in requests.items() if n},
+            "Ports": t.ports,
+            "GPUs": t.devices,
+            "Created": t.created_at,
+        }
+    )
+    return output.section("History", "TIME TYPE TASK NODE DETAIL", event_rows(history))
+
+
+def _steer(action: Callable[[Client, str], list[Task]]) -> Callable[[Namespace], None]:
+    def command(args: Namespace) -> None:
+        with Client(args.database_url) as client:
+            tasks = client.atomically(
+                lambda: [t for name in args.names for t in action(client, name)]
+            )
+        output.show(args, tasks, lambda: task_table(tasks))
+
+    return command
+
+
+task_stop = _steer(Client.stop_task)
+task_start = _steer(Client.start_task)
+task_terminate = _steer(Client.terminate_task)
+task_rerun = _steer(Client.rerun_task)
+
+
+def task_remove(args: Namespace) -> None:
+    with Client(args.database_url) as client:
+        client.atomically(lambda: list(map(client.remove_task, args.names)))
+    output.show(args, {"removed": args.names}, f"removed {', '.join(args.names)}")
+
+
+def task_logs(args: Namespace) -> None:
+    with Client(args.database_url) as client:
+        chunks = client.logs(args.name, follow=args.follow)
+        if not args.json:
+            output.stream(chunks)
+            return
+        for text in (
+            codecs.iterdecode(chunks, "utf-8", "replace")
+            if args.follow
+            else [b"".join(chunks).decode(errors="replace")]
+        ):
+            output.as_json({"task": args.name, "output": text})

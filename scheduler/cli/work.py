@@ -1,0 +1,163 @@
+"""`apply`, `plan`, `run`, `rebalance` and `export`."""
+
+import gc
+import sys
+from argparse import Namespace
+from collections import Counter
+from collections.abc import Sequence
+
+from msgspec.structs import asdict
+
+from scheduler.cli import output
+from scheduler.cli.files import read_files
+from scheduler.client import Client
+from scheduler.model.errors import InvalidInput
+from scheduler.model.results import Applied, Change, Plan, Progress
+
+NOT_PLACED = 3
+MOST_LISTED = 30
+
+
+def _summarise(changes: Sequence[Change]) -> None:
+    if len(changes) <= MOST_LISTED:
+        output.table("", [(c.kind, c.name, c.action) for c in changes], "The manifest is empty.")
+    else:
+        counts = Counter((c.kind, c.action) for c in changes)
+        output.table("", [(f"{kind}s", f"{n:,}", action) for (kind, action), n in counts.items()])
+
+
+def apply(args: Namespace) -> int:
+    gc.disable()  # a large manifest is millions of objects and no cycles
+    with Client(args.database_url) as client:
+        with output.progress("Applying"):
+            applied = client.apply(read_files(args.files))
+        gc.enable()
+        if not args.json:
+            _summarise(applied.changes)
+        if args.wait:
+            return follow(args, client, applied)
+    output.show(args, applied, f"{applied.tasks_created:,} task(s) created")
+    return 0
+
+
+def follow(args: Namespace, client: Client, applied: Applied) -> int:
+    def counts(p: Progress) -> str:
+        text = f"{p.placed:,} placed, {p.waiting:,} waiting, {p.rejected:,} rejected"
+        return text + (f", {p.updating} rolling out" if p.updating else "")
+
+    with output.progress("Placing") as update:
+
+        def redraw(p: Progress) -> None:
+            done = p.placed + p.waiting + p.rejected
+            update(counts(p), done, done + p.undecided + p.updating)
+
+        result = client.wait(applied, redraw)
+    output.show(args, asdict(applied) | asdict(result), counts(result))
+    if not args.json:
+        output.section(
+            "Not placed",
+            "TASKS FIRST REASON",
+            [(w.tasks, w.first, w.reason) for w in result.unplaced],
+        )
+    for service, cause in result.failures.items():
+        output.note(f"error: the rollout of {service} is {cause}")
+    return 1 if result.failures else NOT_PLACED if result.waiting or result.rejected else 0
+
+
+def plan(args: Namespace) -> int:
+    gc.disable()
+    with Client(args.database_url) as client, output.progress("Planning"):
+        result = client.plan(read_files(args.files), offline=args.offline)
+    output.show(args, result, lambda: _show_plan(result))
+    return NOT_PLACED if result.unplaced else 0
+
+
+def _show_plan(plan: Plan) -> None:
+    _summarise(plan.changes)
+    placed = [
+        (a.task, a.node, a.ports + [f"gpu{n}" for n in plan.devices.get(a.task, ())])
+        for a in plan.assignments
+    ]
+    output.section("Would be placed", "TASK NODE PORTS", placed)
+    output.section(
+        "Would end", "TASK NODE REASON", [(d.task, d.node, d.reason) for d in plan.displaced]
+    )
+    output.section(
+        "Would not be placed", "TASK REASON", [(u.task, u.reason) for u in plan.unplaced]
+    )
+    output.say()
+    output.say(f"{len(plan.assignments):,} placed, {len(plan.unplaced):,} not placed")
+
+
+def run(args: Namespace) -> int:
+    given = vars(args)
+    if args.attach and not (args.command or args.image):
+        raise InvalidInput("--attach needs something to run: a command after --, or --image")
+    plain = (
+        "name",
+        "image",
+        "command",
+        "pool",
+        "node",
+        "strategy",
+        "priority",
+        "retries",
+        "timeout",
+        "ports",
+        "preemptible",
+    )
+    fields = {name: given[name] for name in plain if given[name] not in (None, [])}
+    fields |= {name: dict(given[name]) for name in ("env", "constraints", "limits")}
+    fields["requests"] = {
+        r: given[r] for r in ("cpu", "memory", "disk", "gpu") if given[r] is not None
+    }
+    with Client(args.database_url) as client:
+        try:
+            task = client.run(queue=args.queue, **fields)
+        except InvalidInput as error:  # there is no file, and only one task
+            raise InvalidInput(str(error).replace("manifest: tasks[0].", "")) from error
+        where = f"on {task.node} {output.cell(task.ports)}".strip()
+        verdict = (
+            f"{task.task} {where}" if task.node else f"{task.task} {task.status}: {task.reason}"
+        )
+        if not args.attach or task.status == "rejected":
+            output.show(args, task, verdict)
+            return 0 if task.node else NOT_PLACED
+        if sys.stderr.isatty() or not task.node:
+            output.note(verdict)
+        return _attach(client, task.task)
+
+
+def _attach(client: Client, name: str) -> int:
+    try:
+        output.stream(client.attach(name))
+    except (KeyboardInterrupt, BrokenPipeError):
+        client.terminate_task(name)
+        raise
+    task = client.task(name)
+    if task.status == "succeeded":
+        return 0
+    output.note(f"{name} {task.status}: {task.reason or f'exit code {task.exit_code}'}")
+    return NOT_PLACED if task.status == "rejected" else task.exit_code or 1
+
+
+def rebalance(args: Namespace) -> None:
+    with Client(args.database_url) as client, output.progress("Planning"):
+        result = client.rebalance(pool=args.pool, max_moves=args.max_moves, dry_run=args.dry_run)
+    rows = [(move.task, move.source, move.target) for move in result.moves]
+    output.show(args, result, lambda: output.table("TASK FROM TO", rows, "Nothing to move."))
+    if result.under_way:
+        output.note(
+            f"{result.under_way} earlier move(s) are still under way; their pool was left alone"
+        )
+
+
+def export(args: Namespace) -> None:
+    import yaml
+
+    with Client(args.database_url) as client:
+        manifest = client.export()
+    if args.json:
+        output.as_json(manifest)
+    else:
+        yaml.dump(manifest, sys.stdout, yaml.CSafeDumper, sort_keys=False, default_flow_style=None)

@@ -1,0 +1,17 @@
+"""The Python API. The CLI and the dashboard are thin layers over it.
+
+The planner and the validator are imported by the methods that use them, so reads start quickly.
+"""
+
+from scheduler.client.fleet import Fleet
+from scheduler.client.observing import Observing
+from scheduler.client.services import Services
+from scheduler.client.tasks import Tasks
+
+
+class Client(Tasks, Services, Fleet, Observing):
+    """`Client(url)` connects by itself, and each call is one transaction.
+
+    `Client(connection)` works inside the transaction of the caller's psycopg connection, and
+    neither commits nor closes it. A call that fails leaves that transaction usable.
+    """

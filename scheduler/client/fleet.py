@@ -1,0 +1,192 @@
+"""Nodes, volumes and pools."""
+
+from collections.abc import Callable
+
+from scheduler.client.manifests import PATIENCE
+from scheduler.client.session import Session, reads, statement, writes
+from scheduler.model.errors import InvalidInput, NotFound, Refused, Unavailable
+from scheduler.model.quantities import quote
+from scheduler.model.results import Displaced, Drain, Node, Pool, Rebalance, Volume
+from scheduler.store import agents, events, fleet, overview, tasks
+
+
+class Fleet(Session):
+    @statement
+    def nodes(self, *, pool: str | None = None, status: str | None = None) -> list[Node]:
+        return overview.nodes(self._conn, pool=pool, status=status)
+
+    @statement
+    def node(self, name: str) -> Node:
+        if not (found := overview.nodes(self._conn, node=name)):
+            raise NotFound(f"there is no node {quote(name)}")
+        return found[0]
+
+    def cordon(self, name: str) -> Node:
+        """Place nothing more on the node; what is there stays."""
+        return self._set_status(name, "cordoned")
+
+    def uncordon(self, name: str) -> Node:
+        """Make it ready again, which also calls off a drain."""
+        return self._set_status(name, "ready")
+
+    @writes
+    def _set_status(self, name: str, status: str, deadline: float | None = None) -> Node:
+        if fleet.set_status(self._conn, name, status, deadline):
+            events.record(self._conn, f"node.{status}", self._actor, name)
+        return self.node(name)
+
+    def drain(self, name: str, *, deadline: float | None = None, dry_run: bool = False) -> Drain:
+        """Move the node's service replicas away, each replacement first.
+
+        What is still there after `deadline` seconds is terminated.
+        """
+        if not dry_run:
+            self._set_status(name, "draining", deadline)
+        return self._drain_state(name)[0]
+
+    def wait_for_drain(
+        self, name: str, on_progress: Callable[[Drain], object] | None = None
+    ) -> Drain:
+        """Until the node is empty, or has no deadline and only tasks that block the drain."""
+        attended = 0.0
+        for waited in self._polling():
+            state, draining, alive = self._drain_state(name)
+            if on_progress:
+                on_progress(state)
+            if not state.moving and not (state.blocked and state.timed):
+                break
+            if not draining:
+                raise Refused(f"node {name} is no longer draining")
+            attended = waited if alive else attended
+            if waited - attended > PATIENCE:
+                raise Unavailable("no scheduler replica is running; the drain goes on once one is")
+        return state
+
+    @reads
+    def _drain_state(self, name: str) -> tuple[Drain, bool, bool]:
+        from msgspec.structs import replace
+
+        from scheduler.planner import explain
+        from scheduler.planner.placement import place, queue
+        from scheduler.planner.records import Group
+        from scheduler.store import pools
+
+        node = fleet.node(self._conn, name)
+        state, snapshot = (
+            Drain(name, node["timed"], [], []),
+            pools.snapshot(self._conn, node["pool"]),
+        )
+        here = snapshot.nodes[snapshot.position[node["id"]]]
+        snapshot.update([replace(here, status="draining", version=here.version + 1)])
+        for task in fleet.tenants(self._conn, node["id"]):
+            why, moves = "", False
+            if task.leaving or task.everywhere:
+                why, moves = (
+                    "its node is silent" if node["silent"] else "it is ending",
+                    not node["silent"],
+                )
+            elif not task.service:
+                why = "a one-off task is not run twice; let it end, or terminate it"
+            elif task.shape.node or task.shape.volumes:
+                why = (
+                    "it is pinned here"
+                    if task.shape.node
+                    else f"volume {task.shape.volumes[0][0]} is here"
+                )
+            elif task.successor_on:
+                why, moves = f"its replacement is starting on {task.successor_on}", True
+            else:
+                (run,) = queue(snapshot, [Group(task.workload, task.name, task.shape, [0], [1])])
+                placed = place(snapshot, run)
+                moves = bool(placed)
+                why = (
+                    f"to {snapshot.nodes[placed.at[0]].name}"
+                    if placed
+                    else explain.reason(snapshot, run.shape)
+                )
+            (state.moving if moves else state.blocked).append(Displaced(task.name, name, why))
+        return state, node["status"] == "draining", bool(overview.replicas(self._conn))
+
+    @writes
+    def remove_node(self, name: str, *, force: bool = False) -> list[str]:
+        """Forget a node. One that is in use must be offline, unless `force` is given.
+
+        Its tasks end as terminated: you vouch that their processes are gone. Its volumes, which
+        are returned, start empty wherever they are next used.
+        """
+        node = fleet.lock_node(self._conn, name)
+        volumes: list[str] = node["volumes"]
+        if (node["tasks"] or volumes) and node["status"] != "offline" and not force:
+            what = f"{node['tasks']} task(s)" if node["tasks"] else f"volume {volumes[0]}"
+            raise Refused(f"node {name} is in use by {what}; empty it first, or give --force")
+        fleet.remove_node(self._conn, node["id"], name, self._actor)
+        events.record(self._conn, "node.removed", self._actor, name, volumes_unbound=volumes)
+        return volumes
+
+    @writes
+    def node_token(self, name: str) -> str:
+        """A new token for the node's worker, which voids the last. The node need not exist yet."""
+        from scheduler.model.fields import node_name
+
+        try:
+            node_name(name)
+        except ValueError as error:
+            raise InvalidInput(str(error)) from error
+        events.record(self._conn, "node.token", self._actor, name)
+        return agents.issue_token(self._conn, name)
+
+    @statement
+    def volumes(self) -> list[Volume]:
+        return overview.volumes(self._conn)
+
+    @writes
+    def remove_volume(self, name: str) -> None:
+        """Its files stay on the node; a new volume of the same name starts empty."""
+        if user := fleet.remove_volume(self._conn, name):
+            raise Refused(f"volume {name} is in use by {user}")
+        events.record(self._conn, "volume.removed", self._actor, volume=name)
+
+    @statement
+    def pools(self) -> list[Pool]:
+        return overview.pools(self._conn)
+
+    @writes
+    def remove_pool(self, name: str) -> None:
+        if name == "default":
+            raise Refused("the default pool always exists")
+        if user := fleet.pool_user(self._conn, name):
+            raise Refused(f"pool {name} is in use by {user}")
+        fleet.remove_pool(self._conn, name)
+        events.record(self._conn, "pool.removed", self._actor, pool=name)
+
+    @writes
+    def pause_pool(self, name: str = "default") -> None:
+        """Stop placement. What runs keeps running, and submissions queue up."""
+        fleet.pause(self._conn, name, True)
+        events.record(self._conn, "pool.paused", self._actor, pool=name)
+
+    @writes
+    def resume_pool(self, name: str = "default") -> None:
+        fleet.pause(self._conn, name, False)
+        events.record(self._conn, "pool.resumed", self._actor, pool=name)
+
+    @writes
+    def rebalance(
+        self, *, pool: str | None = None, max_moves: int | None = None, dry_run: bool = False
+    ) -> Rebalance:
+        """Move service replicas, each replacement first, to where their pool's strategy wants them."""
+        from scheduler.planner.rebalance import rebalance
+        from scheduler.store import declarations, pools
+
+        conn, result = self._conn, Rebalance([], 0)
+        if not dry_run:
+            declarations.lock(conn)
+        for name in [pool] if pool else pools.names(conn):
+            if under_way := tasks.moves_under_way(conn, name):
+                result.under_way += under_way
+                continue
+            most = (2**62 if max_moves is None else max_moves) - len(result.moves)
+            result.moves += rebalance(*pools.movable(conn, name), most)
+        if result.moves and not dry_run:
+            tasks.request_moves(conn, result.moves, self._actor)
+        return result

@@ -1,0 +1,118 @@
+"""How the cluster is, how it got there, and why."""
+
+from collections.abc import Iterator
+
+from scheduler.client.session import Session, reads, statement
+from scheduler.model.lifecycle import Status as TaskStatus
+from scheduler.model.results import Event, Explanation, Status
+from scheduler.store import audit, events, overview, tasks
+from scheduler.store.events import Page
+
+
+class Observing(Session):
+    @reads
+    def status(self) -> Status:
+        conn = self._conn
+        status = Status(
+            overview.replicas(conn),
+            overview.pools(conn),
+            overview.census(conn),
+            overview.waiting(conn),
+            overview.rollouts(conn),
+            [],
+        )
+        status.warnings = list(_warnings(status, *overview.neglected(conn)))
+        return status
+
+    @reads
+    def explain(self, name: str | int) -> Explanation:
+        """Node by node, why a task fits or not. Of a workload, its first task that waits."""
+        from msgspec.structs import replace
+
+        from scheduler.planner import explain
+        from scheduler.planner.placement import queue
+        from scheduler.store import pools
+
+        conn, found = self._conn, tasks.find(self._conn, name)
+        waiting = (t for t in found if t.status in (TaskStatus.PENDING, TaskStatus.REJECTED))
+        task = next(waiting, found[0])
+        snapshot = pools.snapshot(conn, task.pool)
+        for occupant in pools.Occupants(conn, task.pool).some([task.id]):
+            if occupant.id == task.id and snapshot.has(occupant):
+                snapshot.release(occupant)
+        group = pools.group_of(conn, task.id)
+        if task.gang:  # room is held under its first member
+            group = replace(group, ids=[tasks.find(conn, group.name)[0].id])
+        (run,) = queue(snapshot, [group])
+        pending = task.status == TaskStatus.PENDING
+        reason = (
+            explain.reason(snapshot, run.shape)
+            if pending
+            else overview.tasks(conn, ids=[task.id])[0].reason
+        )
+        verdicts = explain.verdicts(snapshot, run.shape, task.workload)
+        return Explanation(task.name, task.id, task.status, task.node, reason, verdicts)
+
+    def events(
+        self,
+        *,
+        task: str | int | None = None,
+        node: str | None = None,
+        type: str | None = None,
+        limit: int | None = None,
+    ) -> list[Event]:
+        """The last `limit` events, oldest first. `type` is a prefix, such as `task.`."""
+        return self.event_page(task=task, node=node, type=type, limit=limit).events
+
+    def follow_events(
+        self,
+        *,
+        task: str | int | None = None,
+        node: str | None = None,
+        type: str | None = None,
+        limit: int | None = 0,
+    ) -> Iterator[Event]:
+        """The last `limit` events, then each one as it commits, however late that is."""
+        after = None
+        for _ in self._polling():
+            page = self.event_page(
+                after, task=task, node=node, type=type, limit=None if after else limit
+            )
+            after = page.cursor
+            yield from page.events
+
+    @statement
+    def event_page(
+        self,
+        after: str | None = None,
+        *,
+        task: str | int | None = None,
+        node: str | None = None,
+        type: str | None = None,
+        limit: int | None = None,
+    ) -> Page:
+        """Events, and a `cursor` to give as `after` for those that commit from now on."""
+        ids = None if task is None else tasks.history(self._conn, task)
+        return events.read(self._conn, after=after, limit=limit, task_ids=ids, node=node, type=type)
+
+    @reads
+    def check(self) -> list[str]:
+        """Recompute every reservation from the tasks. Returns the differences."""
+        return audit.differences(self._conn)
+
+
+def _warnings(status: Status, neglected: int, first: str | None) -> Iterator[str]:
+    if not status.replicas:
+        yield "no scheduler replica is alive, so nothing is placed; start `berth scheduler`"
+    for pool in status.pools:
+        if pool.paused:
+            yield f"pool {pool.pool} is paused; `berth pool resume {pool.pool}` resumes placement"
+        if pool.outage:
+            yield f"outage in pool {pool.pool}: over half of its workers are silent, so replacement is slowed"
+    if neglected:
+        yield f"no worker has taken up {neglected} task(s) with a command or image, such as {first}"
+    if lost := status.tasks.get("lost"):
+        yield f"{lost} task(s) are lost, and wait for their node or for `berth node remove`"
+    for service in status.rollouts:
+        if service.rollout == "halted":
+            yield f"the rollout of {service.service} has halted: {service.rollout_reason}"

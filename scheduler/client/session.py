@@ -1,0 +1,131 @@
+"""A client's connection, and the transaction around each of its calls."""
+
+import random
+import threading
+import time
+from collections.abc import Callable, Iterator
+from functools import cached_property, wraps
+from typing import Concatenate, ParamSpec, Self, TypeVar
+
+from scheduler import options
+from scheduler.model.errors import Contended, Refused
+from scheduler.store import connection
+from scheduler.store.connection import Connection
+
+P = ParamSpec("P")
+T = TypeVar("T")
+S = TypeVar("S", bound="Session")
+ATTEMPTS = 5
+
+
+class Session:
+    def __init__(self, database: str | Connection | None = None) -> None:
+        """Without `database`: BERTH_DATABASE_URL, or else the embedded server."""
+        self._database = database
+        self._joined = not isinstance(database, str | None)
+        self._open: Connection | None = None
+        self._lock = threading.RLock()
+        self._depth = 0
+        self._actor = ""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        if self._open and not self._joined:
+            self._open.close()
+        self._open = None
+
+    def migrate(self) -> None:
+        """Bring the schema to this release's version."""
+        from scheduler.store.migrate import upgrade
+
+        upgrade(self._url)
+
+    def atomically(self, calls: Callable[[], T]) -> T:
+        """Make several calls one transaction. They are made again if it loses a race."""
+        return self._run(calls, "write")
+
+    @cached_property
+    def _url(self) -> str:
+        if not isinstance(self._database, str | None):
+            raise Refused("this needs a client made from a URL, not from a connection")
+        return options.database_url(self._database)
+
+    @property
+    def _conn(self) -> Connection:
+        if self._open is None or (self._open.closed and not self._joined):
+            given = self._database
+            conn = (
+                connection.connect(self._url, "berth-client")
+                if isinstance(given, str | None)
+                else given
+            )
+            try:
+                with connection.transaction(conn, joined=self._joined):
+                    connection.require_schema(conn)
+            except BaseException:
+                if not self._joined:
+                    conn.close()
+                raise
+            self._open, self._actor = conn, f"user:{conn.info.user}"
+        return self._open
+
+    def _run(self, work: Callable[[], T], kind: connection.Kind) -> T:
+        with self._lock, connection.translated():
+            if self._depth:
+                return work()
+            for _ in range(0 if self._joined else ATTEMPTS - 1):
+                try:
+                    return self._attempt(work, kind)
+                except Contended:  # rolled back, so nothing happens twice
+                    time.sleep(random.uniform(0, 0.05))
+            return self._attempt(work, kind)
+
+    def _attempt(self, work: Callable[[], T], kind: connection.Kind) -> T:
+        with connection.translated(), connection.transaction(self._conn, kind, joined=self._joined):
+            self._depth += 1
+            try:
+                return work()
+            finally:
+                self._depth -= 1
+
+    def _polling(self) -> Iterator[float]:
+        """Yields the seconds waited so far: often at first, and never a large share of the time."""
+        if self._joined and not self._conn.autocommit:
+            raise Refused(
+                "cannot wait inside your transaction; commit, and use a client made from a URL"
+            )
+        start = time.monotonic()
+        while True:
+            asked = time.monotonic()
+            yield asked - start
+            time.sleep(max(2 * (time.monotonic() - asked), min(0.2, 0.002 + (asked - start) / 10)))
+
+
+def _within(
+    kind: connection.Kind, method: Callable[Concatenate[S, P], T]
+) -> Callable[Concatenate[S, P], T]:
+    @wraps(method)
+    def call(self: S, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return self._run(lambda: method(self, *args, **kwargs), kind)
+
+    return call
+
+
+def statement(method: Callable[Concatenate[S, P], T]) -> Callable[Concatenate[S, P], T]:
+    """The method needs no transaction around its statements."""
+    return _within("statement", method)
+
+
+def reads(method: Callable[Concatenate[S, P], T]) -> Callable[Concatenate[S, P], T]:
+    """The method sees one moment of the cluster, and writes nothing."""
+    return _within("read", method)
+
+
+def writes(method: Callable[Concatenate[S, P], T]) -> Callable[Concatenate[S, P], T]:
+    """The method changes all or nothing, and is tried again if it loses a race."""
+    return _within("write", method)

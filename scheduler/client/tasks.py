@@ -1,0 +1,254 @@
+"""Running single tasks, steering them, and reading their output."""
+
+import secrets
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any
+
+from scheduler.client.manifests import PATIENCE, Manifests
+from scheduler.client.session import reads, statement, writes
+from scheduler.model.agent import Beat, Report
+from scheduler.model.errors import InvalidInput, NotFound, Refused, Unavailable
+from scheduler.model.lifecycle import MOVES, START_UP, Desired, Owner, Status
+from scheduler.model.quantities import quote
+from scheduler.model.results import Task
+from scheduler.store import agents, events, overview, tasks
+from scheduler.store.tasks import Found
+
+
+class Tasks(Manifests):
+    """A `name` is a task's (`web.1`, meaning its newest ID), an ID, or a workload's (all its tasks)."""
+
+    @statement
+    def tasks(
+        self,
+        *,
+        status: str | None = None,
+        node: str | None = None,
+        workload: str | None = None,
+        holding: bool | None = None,
+        limit: int | None = None,
+        offset: int = 0,
+    ) -> list[Task]:
+        """By rising ID, ended ones too. `holding` selects by whether they hold a reservation."""
+        return overview.tasks(
+            self._conn,
+            status=status and str(_status(status)),
+            node=node,
+            workload=workload,
+            holding=holding,
+            limit=limit,
+            offset=offset,
+        )
+
+    @reads
+    def task(self, name: str | int) -> Task:
+        return self._shown([self._one(name)])[0]
+
+    def run(self, *, queue: bool = False, patience: float = PATIENCE, **fields: Any) -> Task:
+        """Submit one task with a manifest's fields, and wait for the verdict on it.
+
+        Returns it with its node, or rejected; with `queue`, pending with its reason instead.
+        """
+        from scheduler.model.manifest import parse
+
+        named = fields.pop("name", None)
+        name = named or f"run-{secrets.token_hex(5)}"
+        entry = fields | {"name": name, "on_no_fit": "wait" if queue else "reject"}
+        if not self._apply(parse({"tasks": [entry]}), disposable=not named).tasks_created:
+            raise Refused(f"a task named {name} exists; use `berth task rerun` or another name")
+        try:
+            for waited in self._polling():
+                task = self.task(name)
+                if task.status != Status.PENDING or (queue and task.reason):
+                    break
+                if waited > patience and self._withdraw(name):
+                    cause = task.reason or f"no scheduler replica answered in {patience:g} s"
+                    raise Unavailable(f"{cause}, so the task was withdrawn; see `berth status`")
+        except KeyboardInterrupt:
+            self.terminate_task(name)
+            raise
+        return task
+
+    @writes
+    def _withdraw(self, name: str) -> bool:
+        (task,) = tasks.lock(self._conn, [self._one(name)])
+        if task.status != Status.PENDING or tasks.is_awaiting_room(self._conn, task):
+            return False
+        tasks.desire(self._conn, [task.id], Desired.TERMINATED, "withdrawn", self._actor)
+        return True
+
+    def stop_task(self, name: str | int) -> list[Task]:
+        """It keeps its node, resources and ports."""
+        return self._desire(name, Desired.STOPPED)
+
+    def start_task(self, name: str | int) -> list[Task]:
+        return self._desire(name, Desired.RUNNING)
+
+    def terminate_task(self, name: str | int) -> list[Task]:
+        """It holds its reservation until its worker confirms. A service replaces it."""
+        return self._desire(name, Desired.TERMINATED)
+
+    @writes
+    def _desire(self, name: str | int, wish: Desired) -> list[Task]:
+        found = tasks.lock(self._conn, tasks.find(self._conn, name))
+        if wish != Desired.TERMINATED:
+            if all(task.ended or task.desired == Desired.TERMINATED for task in found):
+                raise Refused(f"{name} has ended or is ending; `berth task rerun` runs it again")
+            if wish == Desired.STOPPED and any(task.gang and task.node is None for task in found):
+                raise Refused(f"{name} is part of a gang that waits as one; terminate it instead")
+        tasks.desire(self._conn, [task.id for task in found], wish, None, self._actor)
+        return self._shown(found)
+
+    @writes
+    def rerun_task(self, name: str | int) -> list[Task]:
+        """Run ended one-off tasks again, under new IDs. A gang runs again whole."""
+        first = (found := tasks.find(self._conn, name))[0]
+        tasks.lock(self._conn, [first])
+        if first.service:
+            raise Refused(f"{name} belongs to a service, which replaces a task that you terminate")
+        newest = first.name.partition(".")[0] if first.gang or len(found) > 1 else first.name
+        found = tasks.find(self._conn, newest)
+        self._require_ended(found, "terminate it first")
+        spans = [
+            {
+                "workload": t.workload,
+                "revision": t.revision,
+                "first": t.number,
+                "last": t.number,
+                "generation": t.generation + 1,
+            }
+            for t in found
+        ]
+        tasks.create(self._conn, spans)
+        events.record(self._conn, "workload.rerun", self._actor, name=newest)
+        return self._shown(tasks.find(self._conn, newest))
+
+    @writes
+    def remove_task(self, name: str | int) -> None:
+        """Delete tasks with their output, which frees the name. Refused while a process may live."""
+        workload = tasks.workload_id(self._conn, name) if isinstance(name, str) else None
+        try:
+            found = tasks.lock(self._conn, tasks.find(self._conn, name))
+        except NotFound:
+            if workload is None:
+                raise
+            found = []  # they were pruned, and the name is all that is left
+        if any(task.service and not task.ended for task in found):
+            raise Refused(f"{name} belongs to a service; use `berth service scale` or `remove`")
+        tasks.desire(
+            self._conn, [task.id for task in found], Desired.TERMINATED, "removed", self._actor
+        )
+        if found:
+            self._require_ended(
+                tasks.lock(self._conn, found), "terminate it, and wait until it has ended"
+            )
+        tasks.remove(
+            self._conn, workload or found[0].workload, None if workload else [found[0].number]
+        )
+        events.record(self._conn, "workload.removed", self._actor, name=name)
+
+    def logs(self, name: str | int, *, follow: bool = False) -> Iterator[bytes]:
+        """The tail of a task's output; with `follow`, all that comes until the task ends."""
+        return self._stream(self._one(name).id, follow)
+
+    def attach(self, name: str) -> Iterator[bytes]:
+        """Follow a one-off task's output through its retries, until it has ended for good."""
+        streamed = None
+        for _ in self._polling():
+            if (task := self._one(name)).id != streamed:
+                streamed = task.id
+                yield from self._stream(task.id, follow=True)
+            if not self._may_run_again(task):
+                return
+
+    def _stream(self, task_id: int, follow: bool) -> Iterator[bytes]:
+        position = 0
+        for _ in self._polling() if follow else [0]:
+            chunks, ended = self._output(task_id, position)
+            for start, data in chunks:
+                position = start + len(data)
+                yield data
+            if ended:
+                return
+
+    @statement
+    def _output(self, task_id: int, position: int) -> tuple[list[tuple[int, bytes]], bool]:
+        return overview.output(self._conn, task_id, position)
+
+    @statement
+    def _may_run_again(self, task: Found) -> bool:
+        return tasks.may_run_again(self._conn, task)
+
+    @statement
+    def report(
+        self,
+        node: str,
+        task: str | int,
+        status: str,
+        *,
+        expected: str | None = None,
+        ready: bool = True,
+        exit_code: int | None = None,
+        reason: str | None = None,
+        token: str | None = None,
+    ) -> bool:
+        """For your own agent on a node that has no worker: say what has become of a task.
+
+        Steps on the way may be left out. Returns False, having changed nothing, if the task is
+        not on that node, is not in `expected`, or cannot get to `status` from where it is.
+        """
+        new, wanted = _status(status), task if isinstance(task, int) else str(task)
+        orders = agents.sync(self._conn, Beat(node), token).orders
+        order = next(
+            (o for o in orders[::-1] if o.launch and wanted in (o.task_id, o.launch.name)), None
+        )
+        if order is None or (expected and order.status != _status(expected)):
+            return False
+        steps = list(pairwise(_route(order.status, new)))
+        reports = [Report(order.key, old, step) for old, step in steps[:-1]]
+        reports += [Report(order.key, *step, ready, exit_code, reason) for step in steps[-1:]]
+        return bool(reports) and all(
+            agents.sync(self._conn, Beat(node, reports=reports), token).accepted
+        )
+
+    @statement
+    def _one(self, name: str | int) -> Found:
+        found = tasks.find(self._conn, name)
+        if len(found) > 1:
+            raise InvalidInput(f"{name} has {len(found)} tasks; name one, such as {found[0].name}")
+        return found[0]
+
+    def _shown(self, found: list[Found]) -> list[Task]:
+        return overview.tasks(self._conn, ids=[task.id for task in found])
+
+    @staticmethod
+    def _require_ended(found: list[Found], advice: str) -> None:
+        for task in found:
+            if not task.ended:
+                raise Refused(f"{task.name} is {task.status}; {advice}")
+
+
+def _status(text: str) -> Status:
+    try:
+        return Status(text)
+    except ValueError:
+        raise InvalidInput(
+            f"{quote(text)} is not a status; use one of {', '.join(Status)}"
+        ) from None
+
+
+def _route(old: Status, new: Status) -> list[Status]:
+    """The states from one to the other, going forward only; empty if there is no such way."""
+    route = [old]
+    while (Owner.WORKER, route[-1], new) not in MOVES and not old == new == Status.RUNNING:
+        here = route[-1]
+        if new in (Status.STOPPED, Status.TERMINATED) and here in START_UP[1:]:
+            route.append(Status.STOPPING)
+        elif here in START_UP[:-1]:
+            route.append(START_UP[START_UP.index(here) + 1])
+        elif here == Status.STOPPED and new == Status.RUNNING:
+            route.append(Status.STARTING)
+        else:
+            return []
+    return [*route, new]
