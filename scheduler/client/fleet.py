@@ -174,7 +174,7 @@ class Fleet(Session):
     def rebalance(
         self, *, pool: str | None = None, max_moves: int | None = None, dry_run: bool = False
     ) -> Rebalance:
-        """Move service replicas, each replacement first, to where their pool's strategy wants them."""
+        """Move service replicas, each replacement first, to where the strategy wants them."""
         from scheduler.planner.rebalance import rebalance
         from scheduler.store import declarations, pools
 

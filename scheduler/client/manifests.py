@@ -113,7 +113,7 @@ class Manifests(Session):
     def wait(
         self, applied: Applied, on_progress: Callable[[Progress], object] | None = None
     ) -> Progress:
-        """Until each task is placed, rejected or waiting with a reason, and each rollout is over."""
+        """Until each task is placed, rejected or waits with a reason, and rollouts are over."""
         attended, ours = 0.0, {change.name for change in applied.changes}
         for waited in self._polling():
             progress, alive = self._progress(applied)

@@ -108,7 +108,7 @@ def _warnings(status: Status, neglected: int, first: str | None) -> Iterator[str
         if pool.paused:
             yield f"pool {pool.pool} is paused; `berth pool resume {pool.pool}` resumes placement"
         if pool.outage:
-            yield f"outage in pool {pool.pool}: over half of its workers are silent, so replacement is slowed"
+            yield f"outage in pool {pool.pool}: most workers are silent; replacement is slowed"
     if neglected:
         yield f"no worker has taken up {neglected} task(s) with a command or image, such as {first}"
     if lost := status.tasks.get("lost"):

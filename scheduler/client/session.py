@@ -45,6 +45,12 @@ class Session:
 
         upgrade(self._url)
 
+    def setup_roles(self, prefix: str = "berth") -> list[str]:
+        """Create the scheduler, submitter, viewer and worker roles, or renew their rights."""
+        from scheduler.store import roles
+
+        return self._run(lambda: roles.setup(self._conn, prefix), "write")
+
     def atomically(self, calls: Callable[[], T]) -> T:
         """Make several calls one transaction. They are made again if it loses a race."""
         return self._run(calls, "write")

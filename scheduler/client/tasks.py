@@ -17,7 +17,7 @@ from scheduler.store.tasks import Found
 
 
 class Tasks(Manifests):
-    """A `name` is a task's (`web.1`, meaning its newest ID), an ID, or a workload's (all its tasks)."""
+    """A `name` is a task's (`web.1`: its newest ID), an ID, or a workload's (all its tasks)."""
 
     @statement
     def tasks(
@@ -126,7 +126,7 @@ class Tasks(Manifests):
 
     @writes
     def remove_task(self, name: str | int) -> None:
-        """Delete tasks with their output, which frees the name. Refused while a process may live."""
+        """Delete tasks and their output, freeing the name. Refused while a process may live."""
         workload = tasks.workload_id(self._conn, name) if isinstance(name, str) else None
         try:
             found = tasks.lock(self._conn, tasks.find(self._conn, name))

@@ -1,4 +1,4 @@
-"""The reconciliation loop. It reads only workloads that asked for attention, so at rest it is idle."""
+"""The reconciliation loop. It reads only workloads that asked for attention."""
 
 import structlog
 

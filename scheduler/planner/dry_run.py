@@ -1,4 +1,4 @@
-"""`berth plan`: the real planner and reconciler, on a copy of the cluster with changes laid over."""
+"""`berth plan`: the real planner and reconciler, on a changed copy of the cluster."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence

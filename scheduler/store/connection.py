@@ -47,7 +47,8 @@ _BY_SQLSTATE: dict[str, type[errors.BerthError]] = {
 _BEGIN = {
     "read": "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET LOCAL jit = off",
     # A client that is suspended half way must not keep replicas from its rows for long.
-    "write": """BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL jit = off; SET LOCAL lock_timeout = '15s';
+    "write": """BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL jit = off; SET LOCAL lock_timeout
+                    = '15s';
                 SET LOCAL idle_in_transaction_session_timeout = '120s'""",
 }
 _MISSING_SCHEMA = ("3F000", "42P01")

@@ -65,12 +65,14 @@ def workloads(
             f"SELECT FROM berth.workload WHERE {chosen} AND service ORDER BY id FOR NO KEY UPDATE"
         )
         rows(conn, query, names=encode(names))
-    definition = f"""(SELECT json_build_object('spec', spec, 'env', {"env" if may_read_env(conn) else "NULL"})
+    definition = f"""(SELECT json_build_object('spec', spec, 'env',
+                         {"env" if may_read_env(conn) else "NULL"})
                       FROM berth.revision WHERE workload_id = w.id AND number = w.%s)"""
     query = f"""
         SELECT id, name, service, disposable, replicas, policy, rollout, revision, previous,
                disposable AND EXISTS (
-                   SELECT FROM berth.task WHERE workload_id = w.id AND ended_at IS NULL OFFSET 0) AS active,
+                   SELECT FROM berth.task WHERE workload_id = w.id AND ended_at IS NULL OFFSET 0)
+                       AS active,
                (SELECT max(number) FROM berth.revision WHERE workload_id = w.id) AS newest,
                {definition % "revision"} AS current, {definition % "previous"} AS before
         FROM berth.workload w WHERE {chosen}"""
@@ -82,7 +84,8 @@ def write_pools(conn: Connection, pools: Sequence[entries.Pool]) -> None:
     rows(
         conn,
         """INSERT INTO berth.pool (name, strategy, overcommit, hold_after)
-           SELECT name, strategy, overcommit, hold_after FROM jsonb_populate_recordset(NULL::berth.pool, %s)
+           SELECT name, strategy, overcommit, hold_after
+           FROM jsonb_populate_recordset(NULL::berth.pool, %s)
            ON CONFLICT (name) DO UPDATE SET strategy = excluded.strategy,
                overcommit = excluded.overcommit, hold_after = excluded.hold_after""",
         encode([pool.model_dump() for pool in pools]),
@@ -94,7 +97,8 @@ def write_pools(conn: Connection, pools: Sequence[entries.Pool]) -> None:
 
 def write_nodes(conn: Connection, nodes: Sequence[entries.Node]) -> None:
     data = encode([vars(node) for node in nodes])
-    given = """jsonb_to_recordset(%s) AS g (name text, pool text, status text, address text, labels jsonb,
+    given = """jsonb_to_recordset(%s) AS g (name text, pool text, status text, address text,
+                   labels jsonb,
                    capacity jsonb, allocatable jsonb, port_range integer[], host_paths text[])"""
     names = [node.name for node in nodes]
     query = "SELECT name FROM berth.node WHERE name = ANY (%s) ORDER BY id FOR NO KEY UPDATE"
@@ -103,13 +107,18 @@ def write_nodes(conn: Connection, nodes: Sequence[entries.Node]) -> None:
         conn,
         f"""INSERT INTO berth.node (name, pool, status, address, labels, capacity, allocatable,
                                     port_low, port_high, host_paths, declared)
-            SELECT name, pool, coalesce(status, (SELECT status FROM berth.node WHERE name = g.name), 'ready'),
-                   address, labels, capacity, allocatable, port_range[1], port_range[2], host_paths, true
+            SELECT name, pool, coalesce(status,
+                (SELECT status FROM berth.node WHERE name = g.name), 'ready'),
+                   address, labels, capacity, allocatable, port_range[1], port_range[2],
+                   host_paths, true
             FROM {given}
             ON CONFLICT (name) DO UPDATE SET
-                (pool, status, address, labels, capacity, allocatable, port_low, port_high, host_paths, declared)
-                = (excluded.pool, excluded.status, excluded.address, excluded.labels, excluded.capacity,
-                   excluded.allocatable, excluded.port_low, excluded.port_high, excluded.host_paths, true)""",
+                (pool, status, address, labels, capacity, allocatable, port_low, port_high,
+                    host_paths, declared)
+                = (excluded.pool, excluded.status, excluded.address, excluded.labels,
+                    excluded.capacity,
+                   excluded.allocatable, excluded.port_low, excluded.port_high,
+                   excluded.host_paths, true)""",
         data,
     )
 
@@ -185,7 +194,8 @@ def write_services(conn: Connection, changes: Sequence[ServiceChange], actor: st
         for c in changes
         if c.rollout and c.rollout.revision > c.known.newest
     ]
-    query = "INSERT INTO berth.revision SELECT * FROM jsonb_populate_recordset(NULL::berth.revision, %s)"
+    query = """INSERT INTO berth.revision SELECT *
+               FROM jsonb_populate_recordset(NULL::berth.revision, %s)"""
     rows(conn, query, encode(revisions))
     sizes = [
         {"id": c.known.id, "replicas": replicas(c.entry), "policy": vars(c.entry.update)}

@@ -48,7 +48,8 @@ def read(
     query = f"""
         SELECT json_build_object('cursor', pg_current_snapshot()::text,
                                  'events', coalesce(json_agg(e ORDER BY event_id), '[]'))::text
-        FROM (SELECT id AS event_id, at, type, task_id, task, node, actor, coalesce(detail, '{{}}') AS detail
+        FROM (SELECT id AS event_id, at, type, task_id, task, node, actor,
+            coalesce(detail, '{{}}') AS detail
               FROM berth.event WHERE {where}
               ORDER BY id {"+ 0" if after or task_ids else ""} DESC LIMIT %(limit)s) e"""
     given = {"task_ids": task_ids, "node": node, "type": type, "limit": limit}

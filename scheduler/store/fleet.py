@@ -27,21 +27,26 @@ def _one(found: list[Row], kind: str, name: str) -> Row:
 
 
 def node(conn: Connection, name: str) -> Row:
-    query = "SELECT id, pool, status, silent, drain_by IS NOT NULL AS timed FROM berth.node WHERE name = %s"
+    query = """SELECT id, pool, status, silent, drain_by IS NOT NULL AS timed FROM berth.node
+               WHERE name = %s"""
     return _one(rows(conn, query, name), "node", name)
 
 
 def set_status(conn: Connection, name: str, status: str, deadline: float | None = None) -> bool:
-    query = """UPDATE berth.node SET status = %(status)s, drain_by = now() + make_interval(secs => %(deadline)s)
-               WHERE name = %(name)s AND (status <> %(status)s OR %(deadline)s::float IS NOT NULL) RETURNING true"""
+    query = """UPDATE berth.node SET status = %(status)s,
+                   drain_by = now() + make_interval(secs => %(deadline)s)
+               WHERE name = %(name)s AND (status <> %(status)s OR %(deadline)s::float IS NOT NULL)
+               RETURNING true"""
     return bool(value(conn, query, name=name, status=status, deadline=deadline))
 
 
 def tenants(conn: Connection, node_id: int) -> list[Tenant]:
     query = """
-        SELECT t.name, w.id AS workload, r.shape, t.service, t.service AND w.replicas IS NULL AS everywhere,
+        SELECT t.name, w.id AS workload, r.shape, t.service, t.service
+               AND w.replicas IS NULL AS everywhere,
                t.desired = 'terminated' AS leaving,
-               (SELECT max(node) FROM berth.task s WHERE (s.workload_id, s.number) = (t.workload_id, t.number)
+               (SELECT max(node) FROM berth.task s
+                   WHERE (s.workload_id, s.number) = (t.workload_id, t.number)
                   AND s.generation > t.generation AND s.node_id IS NOT NULL) AS successor_on
         FROM berth.task t JOIN berth.workload w ON w.id = t.workload_id
         JOIN berth.revision r ON (r.workload_id, r.number) = (w.id, w.revision)
@@ -56,7 +61,8 @@ def lock_node(conn: Connection, name: str) -> Row:
     rows(conn, "SELECT FROM berth.task WHERE node_id = %s ORDER BY id FOR UPDATE", id)
     rows(conn, "SELECT FROM berth.node WHERE id = %s FOR UPDATE", id)
     query = """SELECT id, berth.node_status(status, silent) AS status, tasks,
-                      ARRAY(SELECT name FROM berth.volume WHERE node = n.name ORDER BY name) AS volumes
+                      ARRAY(SELECT name FROM berth.volume WHERE node = n.name
+                          ORDER BY name) AS volumes
                FROM berth.node n WHERE name = %s"""
     return _one(rows(conn, query, name), "node", name)
 
@@ -64,19 +70,22 @@ def lock_node(conn: Connection, name: str) -> Row:
 def remove_node(conn: Connection, id: int, name: str, actor: str) -> None:
     rows(
         conn,
-        """SELECT berth.desire(jsonb_agg(jsonb_build_object('id', id, 'reason', 'its node was removed')),
+        """SELECT berth.desire(jsonb_agg(jsonb_build_object('id', id, 'reason',
+               'its node was removed')),
                                'terminated', false, %s) FROM berth.task WHERE node_id = %s""",
         actor,
         id,
     )
     rows(
         conn,
-        """SELECT berth.move(jsonb_agg(jsonb_build_object('id', id, 'old', status, 'new', 'terminated')),
+        """SELECT berth.move(jsonb_agg(jsonb_build_object('id', id, 'old', status, 'new',
+               'terminated')),
                              'operator', %s) FROM berth.task WHERE node_id = %s""",
         actor,
         id,
     )
-    query = "UPDATE berth.volume SET node = NULL, used = false, uid = DEFAULT WHERE node = %s RETURNING name"
+    query = """UPDATE berth.volume SET node = NULL, used = false, uid = DEFAULT WHERE node = %s
+               RETURNING name"""
     if rows(conn, query, name):
         wake(conn)
     rows(conn, "DELETE FROM berth.claim WHERE node_id = %s", id)
@@ -88,7 +97,8 @@ def wake(conn: Connection) -> None:
     """Have every waiting shape looked at again."""
     rows(
         conn,
-        "INSERT INTO berth.change (pool) SELECT name FROM berth.pool RETURNING pg_notify('berth', pool)",
+        """INSERT INTO berth.change (pool) SELECT name FROM berth.pool
+           RETURNING pg_notify('berth', pool)""",
     )
 
 
@@ -96,7 +106,8 @@ def _first_user(conn: Connection, test: str, name: str) -> str | None:
     """A task that has not ended or a service, of which `test` holds; both have its columns."""
     query = f"""SELECT 'task ' || name FROM berth.task r WHERE ended_at IS NULL AND {test}
                 UNION ALL
-                SELECT 'service ' || w.name FROM berth.workload w JOIN berth.revision r ON r.workload_id = w.id
+                SELECT 'service ' || w.name FROM berth.workload w
+                JOIN berth.revision r ON r.workload_id = w.id
                 WHERE w.service AND NOT w.disposable AND {test} AND (r.number = w.revision
                     OR r.number = w.previous AND w.rollout IN ('updating', 'halted'))
                 LIMIT 1"""

@@ -99,8 +99,10 @@ class Occupants:
 def definitions(conn: Connection, pool: str) -> Snapshot:
     """The pool's nodes without their load, which is most of the cost of reading them."""
     query = """SELECT coalesce(json_agg(json_build_array(
-                   id, version, name, berth.node_status(status, silent), labels, drivers, host_paths,
-                   ARRAY[port_low, port_high], ceiling)), '[]')::text FROM berth.node WHERE pool = %s"""
+                   id, version, name, berth.node_status(status, silent), labels, drivers,
+                   host_paths,
+                   ARRAY[port_low, port_high], ceiling)), '[]')::text FROM berth.node
+                   WHERE pool = %s"""
     return Snapshot(Pool(pool), msgspec.json.decode(value(conn, query, pool), type=list[Node]))
 
 

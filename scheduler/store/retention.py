@@ -9,11 +9,13 @@ FEED_SECONDS = 120  # a replica that is further behind reads its pool anew
 _TASKS = """
     WITH old AS (
         SELECT id, workload_id FROM berth.task t WHERE ended_at < now() - make_interval(secs => %s)
-          AND NOT EXISTS (SELECT FROM berth.attention WHERE workload_id = t.workload_id AND NOT t.service
+          AND NOT EXISTS (SELECT FROM berth.attention
+              WHERE workload_id = t.workload_id AND NOT t.service
                             AND number = t.number OFFSET 0)
         ORDER BY ended_at LIMIT %s)
     SELECT berth.purge(ARRAY(SELECT id FROM old), ARRAY(
-        SELECT id FROM berth.workload WHERE id = ANY (ARRAY(SELECT workload_id FROM old)) AND disposable
+        SELECT id FROM berth.workload WHERE id = ANY (ARRAY(SELECT workload_id FROM old))
+               AND disposable
         FOR UPDATE SKIP LOCKED))"""
 _EVENTS = """
     WITH gone AS (
@@ -29,7 +31,8 @@ _FEED = """
     ), marked AS (
         -- IDs above our own came with a dump of another cluster.
         UPDATE berth.pool p SET pruned = greatest(g.xid, CASE WHEN pruned < own THEN pruned END)
-        FROM (SELECT pool, max(xid) AS xid, own FROM gone, CAST(pg_current_xact_id()::text AS bigint) own
+        FROM (SELECT pool, max(xid) AS xid, own
+            FROM gone, CAST(pg_current_xact_id()::text AS bigint) own
               WHERE xid < own GROUP BY pool, own) g
         WHERE p.name = g.pool)
     SELECT count(*) FROM gone"""

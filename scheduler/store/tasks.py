@@ -33,7 +33,8 @@ class Found(Struct):
 
 def _select(conn: Connection, where: str, *args: object) -> list[Found]:
     query = f"""
-        SELECT DISTINCT ON (number) id, berth.task_key(id, created_at) AS key, name, workload_id AS workload,
+        SELECT DISTINCT ON (number) id, berth.task_key(id, created_at) AS key, name,
+               workload_id AS workload,
                number, generation, revision, status, desired, node, pool, service,
                coalesce(rules ? 'gang', false) AS gang
         FROM berth.task WHERE {where} ORDER BY number, generation DESC"""
@@ -93,13 +94,15 @@ def remove(conn: Connection, workload: int, numbers: Sequence[int] | None) -> No
     query = """SELECT berth.purge(ARRAY(
                    SELECT id FROM berth.task WHERE workload_id = %(id)s
                      AND coalesce(number = ANY (%(numbers)s::int4[]), true)),
-                   ARRAY(SELECT id FROM berth.workload WHERE id = %(id)s AND (disposable OR NOT service)))"""
+                   ARRAY(SELECT id FROM berth.workload
+                       WHERE id = %(id)s AND (disposable OR NOT service)))"""
     rows(conn, query, id=workload, numbers=numbers)
 
 
 def may_run_again(conn: Connection, task: Found) -> bool:
     """Whether the slot has a later task, or the reconciler has yet to decide on one."""
-    query = """SELECT EXISTS (SELECT FROM berth.task WHERE workload_id = %(w)s AND number = %(n)s AND generation > %(g)s)
+    query = """SELECT EXISTS (SELECT FROM berth.task
+                   WHERE workload_id = %(w)s AND number = %(n)s AND generation > %(g)s)
                    OR EXISTS (SELECT FROM berth.attention WHERE workload_id = %(w)s)"""
     return bool(value(conn, query, w=task.workload, n=task.number, g=task.generation))
 
@@ -110,7 +113,8 @@ def is_awaiting_room(conn: Connection, task: Found) -> bool:
 
 
 def moves_under_way(conn: Connection, pool: str) -> int:
-    query = "SELECT count(*) FROM berth.task WHERE move_to IS NOT NULL AND node_id IS NOT NULL AND pool = %s"
+    query = """SELECT count(*) FROM berth.task WHERE move_to IS NOT NULL AND node_id IS NOT NULL
+                      AND pool = %s"""
     return int(value(conn, query, pool))
 
 

@@ -38,7 +38,8 @@ def sign_off(conn: Connection, name: str) -> None:
 def end_frozen_peers(conn: Connection) -> int:
     """No timeout reaches a backend that is stuck sending to a frozen replica; a peer does."""
     query = """SELECT count(pg_terminate_backend(pid)) FROM pg_stat_activity
-               WHERE datname = current_database() AND application_name = %s AND usename = session_user
+               WHERE datname = current_database() AND application_name = %s
+                   AND usename = session_user
                  AND wait_event_type = 'Client' AND xact_start IS NOT NULL
                  AND state_change < now() - interval '7 seconds'"""
     return int(value(conn, query, REPLICA))
@@ -51,16 +52,21 @@ def quiet_pools(conn: Connection, quiet_since: datetime, silent_since: datetime)
         return []
     query = """
         SELECT p.name AS pool, p.outage,
-               count(a.node) AS workers, count(*) FILTER (WHERE a.last_seen_at < %(quiet)s) AS quiet,
-               coalesce(array_agg(a.node) FILTER (WHERE a.last_seen_at < %(silent)s AND NOT n.silent), '{}') AS overdue,
-               coalesce(array_agg(a.node ORDER BY a.node) FILTER (WHERE n.silent AND NOT a.lost), '{}') AS silent
-        FROM berth.pool p LEFT JOIN (berth.node n JOIN berth.agent a ON a.node = n.name AND a.last_seen_at IS NOT NULL)
+               count(a.node) AS workers, count(*) FILTER (WHERE a.last_seen_at < %(quiet)s)
+                   AS quiet,
+               coalesce(array_agg(a.node) FILTER (WHERE a.last_seen_at < %(silent)s
+                   AND NOT n.silent), '{}') AS overdue,
+               coalesce(array_agg(a.node ORDER BY a.node) FILTER (WHERE n.silent AND NOT a.lost),
+                   '{}') AS silent
+        FROM berth.pool p LEFT JOIN (berth.node n
+            JOIN berth.agent a ON a.node = n.name AND a.last_seen_at IS NOT NULL)
             ON n.pool = p.name
         GROUP BY p.name"""
     return fetch(conn, Quiet, query, quiet=quiet_since, silent=silent_since)
 
 
-_STILL_SILENT = """SELECT node FROM berth.agent WHERE node = ANY (%s) AND last_seen_at < %s AND NOT lost
+_STILL_SILENT = """SELECT node FROM berth.agent WHERE node = ANY (%s) AND last_seen_at < %s
+                          AND NOT lost
                    FOR NO KEY UPDATE SKIP LOCKED"""
 
 
@@ -71,7 +77,8 @@ def mark_silent(conn: Connection, nodes: Sequence[str], since: datetime, actor: 
             SELECT id FROM berth.node WHERE name = ANY (ARRAY({_STILL_SILENT})) AND NOT silent
             ORDER BY id FOR NO KEY UPDATE
         ), marked AS (
-            UPDATE berth.node SET silent = true WHERE id = ANY (ARRAY(SELECT id FROM locked)) RETURNING name
+            UPDATE berth.node SET silent = true WHERE id = ANY (ARRAY(SELECT id FROM locked))
+            RETURNING name
         ), events AS (
             INSERT INTO berth.event (type, actor, node) SELECT 'node.silent', %s, name FROM marked)
         SELECT count(*) FROM marked"""
@@ -88,7 +95,8 @@ def give_up(
     query = f"""
         WITH paced AS (
             UPDATE berth.pool SET last_loss_at = now() WHERE name = %s
-              AND coalesce(last_loss_at, '-infinity') <= clock_timestamp() - make_interval(secs => %s)
+              AND coalesce(last_loss_at, '-infinity') <= clock_timestamp()
+                  - make_interval(secs => %s)
             RETURNING name
         ), agents AS (
             UPDATE berth.agent SET lost = true
@@ -96,15 +104,18 @@ def give_up(
               AND (SELECT silent FROM berth.node WHERE name = node)
             RETURNING node)
         SELECT cardinality(berth.move(jsonb_agg(jsonb_build_object(
-            'id', id, 'old', status, 'new', 'lost', 'reason', 'its node is silent')), 'scheduler', %s))
+            'id', id, 'old', status, 'new', 'lost', 'reason', 'its node is silent')), 'scheduler',
+                %s))
         FROM berth.task
-        WHERE node_id = ANY (ARRAY(SELECT id FROM berth.node WHERE name IN (SELECT node FROM agents)))"""
+        WHERE node_id = ANY (ARRAY(SELECT id FROM berth.node
+            WHERE name IN (SELECT node FROM agents)))"""
     return int(Script(conn).begin().add(query, pool, pause, list(nodes), since, actor).commit())
 
 
 def set_outage(conn: Connection, state: Quiet, outage: bool, actor: str) -> None:
     query = """
-        WITH changed AS (UPDATE berth.pool SET outage = %s WHERE name = %s AND outage <> %s RETURNING *)
+        WITH changed AS (UPDATE berth.pool SET outage = %s WHERE name = %s AND outage <> %s
+            RETURNING *)
         INSERT INTO berth.event (type, actor, detail)
         SELECT CASE WHEN outage THEN 'pool.outage' ELSE 'pool.recovered' END, %s,
                jsonb_build_object('pool', name, 'silent', %s, 'workers', %s) FROM changed"""
@@ -123,12 +134,15 @@ def expire(conn: Connection, actor: str) -> None:
         WITH gone AS (DELETE FROM berth.hold WHERE expires_at < now() RETURNING task_id),
         requeued AS (
             UPDATE berth.task SET queued_at = now(), parked_as = NULL
-            WHERE id = ANY (ARRAY(SELECT task_id FROM gone)) AND status = 'pending' RETURNING id, name, pool)
+            WHERE id = ANY (ARRAY(SELECT task_id FROM gone)) AND status = 'pending'
+            RETURNING id, name, pool)
         INSERT INTO berth.event (type, actor, task_id, task)
         SELECT 'hold.expired', %s, id, name FROM requeued"""
     drains = """
         SELECT berth.desire(jsonb_agg(jsonb_build_object(
-            'id', id, 'reason', 'the deadline for draining its node passed')), 'terminated', false, %s)
-        FROM berth.task WHERE node_id = ANY (ARRAY(SELECT id FROM berth.node WHERE drain_by < now()));
+            'id', id, 'reason', 'the deadline for draining its node passed')), 'terminated', false,
+                %s)
+        FROM berth.task WHERE node_id = ANY (ARRAY(SELECT id FROM berth.node
+            WHERE drain_by < now()));
         UPDATE berth.node SET drain_by = NULL WHERE drain_by < now()"""
     Script(conn).begin().add(holds, actor).add(drains, actor).commit()

@@ -40,12 +40,14 @@ def members(conn: Connection, due: Slots) -> dict[int, list[Member]]:
 
 def _owners(conn: Connection, ids: Sequence[int]) -> list[Service | Job]:
     query = """
-        SELECT CASE WHEN service THEN 'service' ELSE 'job' END AS type, id, name, w.pool, shape, replicas,
+        SELECT CASE WHEN service THEN 'service' ELSE 'job' END AS type, id, name, w.pool, shape,
+               replicas,
                policy, revision, previous, rollout, rollout_reason,
                coalesce(date_part('epoch', now() - rollout_at), 0) AS rollout_age,
                coalesce(rules -> 'retries', '0') AS retries, coalesce(rules -> 'gang', '0') AS gang
         FROM berth.workload w, LATERAL (
-            SELECT shape, rules FROM berth.revision WHERE workload_id = id AND number = revision OFFSET 0) r
+            SELECT shape, rules FROM berth.revision
+            WHERE workload_id = id AND number = revision OFFSET 0) r
         WHERE id = ANY (%s::int8[]) ORDER BY name"""
     return fetch(conn, Service | Job, query, array(ids))  # type: ignore[arg-type]
 
@@ -119,7 +121,8 @@ def start_rollouts(conn: Connection, rollouts: Mapping[int, Rollout], actor: str
 def _set_rollout(script: Script, id: int, rollout: Rollout, actor: str) -> Script:
     return script.add(
         """WITH changed AS (
-               UPDATE berth.workload SET rollout = %s, revision = %s, previous = %s, rollout_reason = %s,
+               UPDATE berth.workload SET rollout = %s, revision = %s, previous = %s,
+                   rollout_reason = %s,
                    rollout_at = now(),
                    pool = (SELECT pool FROM berth.revision WHERE workload_id = id AND number = %s)
                WHERE id = %s RETURNING *)

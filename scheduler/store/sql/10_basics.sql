@@ -16,7 +16,8 @@ LANGUAGE sql IMMUTABLE AS $$ SELECT CASE WHEN silent THEN 'offline' ELSE status 
 
 CREATE OR REPLACE FUNCTION berth.reason(own text, status text, paused boolean, shared text)
 RETURNS text LANGUAGE sql IMMUTABLE AS $$
-    SELECT CASE WHEN status = 'pending' AND paused THEN 'its pool is paused' ELSE coalesce(own, shared) END
+    SELECT CASE WHEN status = 'pending' AND paused THEN 'its pool is paused'
+           ELSE coalesce(own, shared) END
 $$;
 
 CREATE OR REPLACE FUNCTION berth.ports(claims text[]) RETURNS text[]
@@ -27,7 +28,8 @@ $$;
 CREATE OR REPLACE FUNCTION berth.devices(claims text[]) RETURNS integer[]
 LANGUAGE sql IMMUTABLE STRICT AS $$
     SELECT ARRAY(
-        SELECT split_part(claim, '/', 1)::integer FROM unnest(claims) claim WHERE claim LIKE '%/gpu')
+        SELECT split_part(claim, '/', 1)::integer FROM unnest(claims) claim
+        WHERE claim LIKE '%/gpu')
 $$;
 
 -- Counted resources: `base` plus `sign` times each of `amounts`, without zeros.
@@ -104,7 +106,8 @@ BEGIN
         WHERE service AND replicas IS NULL AND pool IN (old.pool, new.pool)
         UNION ALL
         SELECT workload_id FROM berth.task
-        WHERE node_id = new.id AND service AND (old.status = 'draining') <> (new.status = 'draining')));
+        WHERE node_id = new.id AND service
+            AND (old.status = 'draining') <> (new.status = 'draining')));
     RETURN NULL;
 END $$;
 

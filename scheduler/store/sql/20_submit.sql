@@ -2,7 +2,7 @@
 
 -- Each item is a `NewTasks`. IDs rise in the order of the items, then by number.
 CREATE OR REPLACE FUNCTION berth.create_tasks(items jsonb) RETURNS integer
-LANGUAGE plpgsql {settings} AS $$
+LANGUAGE plpgsql SECURITY DEFINER {settings} AS $$
 DECLARE
     created integer;
 BEGIN
@@ -13,7 +13,8 @@ BEGIN
         SELECT i.workload, i.revision, t.number, coalesce(i.generation, 0), coalesce(i.attempt, 0),
                i.hints, CASE t.number WHEN 0 THEN t.name ELSE t.name || '.' || t.number END,
                t.service, t.number > 1 AND coalesce(t.rules ? 'gang', false),
-               t.pool, t.priority, t.cpu, t.memory, t.disk, t.counted, t.rules, t.bare, t.preemptible
+               t.pool, t.priority, t.cpu, t.memory, t.disk, t.counted, t.rules, t.bare,
+               t.preemptible
         FROM jsonb_to_recordset(items) AS i (workload bigint, revision integer, first integer,
                  last integer, generation integer, attempt integer, hints jsonb),
              LATERAL (SELECT w.name, w.service, r.pool, r.priority, r.cpu, r.memory, r.disk,
@@ -32,7 +33,7 @@ END $$;
 -- or NULL, having written nothing, if a name is taken or a pool or volume is missing. So the
 -- common submission is this one call, with no reads before it.
 CREATE OR REPLACE FUNCTION berth.submit(items jsonb, actor text) RETURNS integer
-LANGUAGE plpgsql {settings} AS $$
+LANGUAGE plpgsql SECURITY DEFINER {settings} AS $$
 DECLARE
     tasks jsonb;
 BEGIN
@@ -40,7 +41,8 @@ BEGIN
     WHERE (SELECT true FROM berth.workload WHERE name = i.name)
        OR (SELECT true FROM berth.pool WHERE name = i.pool) IS NULL
        OR cardinality(i.volumes) > (
-           SELECT count(*) FROM (SELECT FROM berth.volume WHERE name = ANY (i.volumes) FOR KEY SHARE) v);
+           SELECT count(*) FROM (SELECT FROM berth.volume WHERE name = ANY (i.volumes)
+               FOR KEY SHARE) v);
     IF FOUND THEN
         RETURN NULL;
     END IF;

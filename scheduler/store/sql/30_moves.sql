@@ -15,24 +15,28 @@ BEGIN
                   ready boolean, exit_code integer, reason text, requeue boolean) ORDER BY id) m,
              LATERAL (SELECT t AS was FROM berth.task t WHERE t.id = m.id FOR UPDATE) locked
         WHERE (was).status = m.old AND (berth.may_move(owner, m.old, m.new)
-            OR owner = 'worker' AND m.old = 'running' AND m.new = 'running' AND m.ready <> (was).ready)
+            OR owner = 'worker' AND m.old = 'running' AND m.new = 'running'
+                AND m.ready <> (was).ready)
     ), done AS (
         UPDATE berth.task t SET
             status = m.new,
             ready = CASE m.new
                 WHEN 'running' THEN coalesce(m.ready, false)
-                WHEN 'assigned' THEN t.bare AND (SELECT drivers IS NULL FROM berth.node WHERE id = t.node_id)
+                WHEN 'assigned' THEN t.bare AND (SELECT drivers IS NULL FROM berth.node
+                    WHERE id = t.node_id)
                 ELSE false END,
             taken_up = t.taken_up OR m.new = 'creating',
             requeue = t.requeue OR coalesce(m.requeue, false) AND t.desired = 'running',
             node_id = CASE WHEN NOT m.ends THEN t.node_id END,
-            started_at = CASE WHEN m.old = 'starting' AND m.new = 'running' THEN now() ELSE t.started_at END,
+            started_at = CASE WHEN m.old = 'starting' AND m.new = 'running' THEN now()
+                ELSE t.started_at END,
             ended_at = CASE WHEN m.ends THEN now() END,
             lost_from = CASE m.new WHEN 'lost' THEN m.old END,
             parked_as = NULL,
             exit_code = CASE WHEN m.new <> 'starting' THEN coalesce(m.exit_code, t.exit_code) END,
             -- Why it was asked to end says more than how it then did.
-            reason = CASE WHEN t.desired = 'terminated' THEN coalesce(t.reason, left(m.reason, 2000))
+            reason = CASE WHEN t.desired = 'terminated' THEN coalesce(t.reason,
+                left(m.reason, 2000))
                           ELSE left(m.reason, 2000) END
         FROM wanted m WHERE t.id BETWEEN m.id AND m.id
         RETURNING t.*, m.old, m.ends, m.was
@@ -44,15 +48,18 @@ BEGIN
                    WHEN status = 'assigned' THEN 'resumed'
                    ELSE status END,
                actor, id, name, node,
-               jsonb_strip_nulls(jsonb_build_object('from', old, 'reason', reason, 'exit_code', exit_code))
+               jsonb_strip_nulls(jsonb_build_object('from', old, 'reason', reason, 'exit_code',
+                   exit_code))
         FROM done ORDER BY id
     ), attention AS (
         INSERT INTO berth.attention (workload_id, number)
         SELECT DISTINCT workload_id, CASE WHEN NOT service THEN number END FROM done
         WHERE CASE WHEN service THEN ends OR status = 'stopped' OR 'lost' IN (old, status)
                        OR ready <> (was).ready AND (generation > 0 OR
-                           (SELECT rollout <> 'complete' FROM berth.workload WHERE id = workload_id))
-                   ELSE ends AND (requeue OR rules ? 'gang' OR rules ? 'retries' AND status = 'failed') END
+                           (SELECT rollout <> 'complete' FROM berth.workload
+                               WHERE id = workload_id))
+                   ELSE ends AND (requeue OR rules ? 'gang' OR rules ? 'retries'
+                       AND status = 'failed') END
         RETURNING pg_notify('berth_attention', '')
     )
     SELECT coalesce(array_agg(id), '{}'),
@@ -77,9 +84,11 @@ BEGIN
         cpu_reserved = n.cpu_reserved - f.cpu,
         memory_reserved = n.memory_reserved - f.memory,
         disk_reserved = n.disk_reserved - f.disk,
-        counted_reserved = coalesce(berth.add_counts(n.counted_reserved, f.counted, -1), n.counted_reserved),
+        counted_reserved = coalesce(berth.add_counts(n.counted_reserved, f.counted, -1),
+            n.counted_reserved),
         tasks = n.tasks - f.tasks
-    FROM (SELECT node_id, sum(cpu) AS cpu, sum(memory) AS memory, sum(disk) AS disk, count(*) AS tasks,
+    FROM (SELECT node_id, sum(cpu) AS cpu, sum(memory) AS memory, sum(disk) AS disk,
+        count(*) AS tasks,
                  array_agg(counted) FILTER (WHERE counted IS NOT NULL) AS counted
           FROM unnest(freed) GROUP BY node_id) f
     WHERE n.id BETWEEN f.node_id AND f.node_id;
@@ -94,7 +103,7 @@ END $$;
 -- Set what is desired of each {id, reason}. Where no worker has taken a task up, that is also
 -- done at once. Returns the tasks that changed.
 CREATE OR REPLACE FUNCTION berth.desire(items jsonb, wish text, again boolean, actor text)
-RETURNS bigint[] LANGUAGE plpgsql {settings} AS $$
+RETURNS bigint[] LANGUAGE plpgsql SECURITY DEFINER {settings} AS $$
 DECLARE
     changed bigint[];
     moves jsonb;
@@ -102,15 +111,20 @@ DECLARE
     told integer;
 BEGIN
     WITH wanted AS (
-        SELECT i.* FROM (SELECT * FROM jsonb_to_recordset(items) AS i (id bigint, reason text) ORDER BY id) i,
+        SELECT i.* FROM (SELECT * FROM jsonb_to_recordset(items) AS i (id bigint, reason text)
+            ORDER BY id) i,
             LATERAL (SELECT * FROM berth.task WHERE id = i.id FOR UPDATE) t
-        WHERE CASE WHEN t.desired = 'terminated' THEN t.requeue AND wish = 'terminated' AND NOT again
+        WHERE CASE WHEN wish NOT IN ('running', 'stopped', 'terminated') THEN false  -- submitters call this
+                   WHEN t.desired = 'terminated' THEN t.requeue AND wish = 'terminated'
+            AND NOT again
                    -- Terminating a task that has failed calls off its retry.
-                   WHEN t.ended_at IS NOT NULL THEN t.status = 'failed' AND wish = 'terminated' AND NOT again
+                   WHEN t.ended_at IS NOT NULL THEN t.status = 'failed' AND wish = 'terminated'
+                       AND NOT again
                    ELSE t.desired <> wish END
     ), done AS (
         UPDATE berth.task t SET desired = wish, requeue = again,
-            reason = CASE WHEN t.ended_at IS NULL AND wish = 'terminated' THEN w.reason ELSE t.reason END
+            reason = CASE WHEN t.ended_at IS NULL AND wish = 'terminated' THEN w.reason
+                ELSE t.reason END
         FROM wanted w WHERE t.id BETWEEN w.id AND w.id
         RETURNING t.*, CASE wish WHEN 'running' THEN
             CASE WHEN t.node_id IS NULL THEN 'pending' ELSE 'assigned' END ELSE wish END AS next
@@ -121,7 +135,8 @@ BEGIN
         FROM done WHERE taken_up OR status = 'lost' ORDER BY id
     )
     SELECT coalesce(array_agg(id), '{}'),
-           jsonb_agg(jsonb_build_object('id', id, 'old', status, 'new', next)) FILTER (WHERE NOT taken_up),
+           jsonb_agg(jsonb_build_object('id', id, 'old', status, 'new', next))
+               FILTER (WHERE NOT taken_up),
            array_agg(workload_id) FILTER (WHERE service OR rules ? 'gang'),
            count(CASE WHEN node_id IS NOT NULL THEN pg_notify('berth_node_' || node_id, '') END)
     INTO changed, moves, tended, told FROM done;

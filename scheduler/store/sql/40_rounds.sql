@@ -13,7 +13,8 @@ BEGIN
                    date_part('epoch', now() - min(coalesce(queued_at, created_at))) AS waited
             FROM (SELECT id, workload_id, revision, number, name, hints, updated_at, parked_as,
                          queued_at, created_at
-                  FROM unnest(tasks) ORDER BY workload_id, revision, updated_at, parked_as, hints, id) t
+                  FROM unnest(tasks) ORDER BY workload_id, revision, updated_at, parked_as, hints,
+                      id) t
             GROUP BY workload_id, revision, updated_at, parked_as, hints) g);
 END $$;
 
@@ -50,7 +51,8 @@ BEGIN
             SELECT c.* FROM pg_snapshot_xip(seen) running, LATERAL (
                 SELECT * FROM berth.change c
                 WHERE c.pool = wanted AND xid = running::text::bigint OFFSET 0) c)
-        SELECT ARRAY(SELECT unnest(u.nodes) FROM unseen u WHERE xid <> own UNION SELECT unnest(dirty)),
+        SELECT ARRAY(SELECT unnest(u.nodes) FROM unseen u
+            WHERE xid <> own UNION SELECT unnest(dirty)),
                ARRAY(SELECT unnest(u.shapes) FROM unseen u WHERE xid <> own),
                EXISTS (SELECT FROM unseen u WHERE u.nodes IS NULL AND u.shapes IS NULL)
         INTO node_ids, keys, wake;
@@ -83,7 +85,8 @@ BEGIN
             'name', pool.name, 'strategy', pool.strategy, 'hold_after', pool.hold_after,
             'paused', pool.paused,
             'lowest_preemptible', (SELECT priority FROM berth.task t
-                WHERE t.pool = wanted AND preemptible AND node_id IS NOT NULL ORDER BY priority LIMIT 1)),
+                WHERE t.pool = wanted AND preemptible AND node_id IS NOT NULL ORDER BY priority
+                LIMIT 1)),
         -- A hold counts only while its task waits and its node could take it.
         'holds', (SELECT coalesce(json_agg(json_build_array(
                       h.task_id, t.name, t.workload_id,
@@ -203,7 +206,8 @@ BEGIN
     WHERE v.id = ANY (evicted);
 
     DELETE FROM berth.hold
-    WHERE task_id = ANY (ARRAY(SELECT (h ->> 'task_id')::bigint FROM jsonb_array_elements(holds) h));
+    WHERE task_id = ANY (ARRAY(SELECT (h ->> 'task_id')::bigint
+        FROM jsonb_array_elements(holds) h));
     WITH new AS (
         INSERT INTO berth.hold (pool, task_id, node_id, count, cause, expires_at)
         SELECT wanted, task_id, node_id, count, cause, now() + make_interval(secs => lasts)

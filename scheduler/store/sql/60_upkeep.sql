@@ -6,20 +6,25 @@ CREATE OR REPLACE FUNCTION berth.take_due(most integer, skipped bigint[]) RETURN
 LANGUAGE plpgsql {settings} AS $$
 DECLARE
     due bigint[] := ARRAY(SELECT DISTINCT workload_id FROM (
-        SELECT workload_id FROM berth.attention WHERE due_at <= now() AND workload_id <> ALL (skipped)
+        SELECT workload_id FROM berth.attention
+        WHERE due_at <= now() AND workload_id <> ALL (skipped)
         ORDER BY due_at LIMIT 20 * most) first);
     taken bigint[] := ARRAY(
-        SELECT id FROM berth.workload WHERE id = ANY (due) LIMIT most FOR NO KEY UPDATE SKIP LOCKED);
+        SELECT id FROM berth.workload WHERE id = ANY (due) LIMIT most
+        FOR NO KEY UPDATE SKIP LOCKED);
     result json;
 BEGIN
     DELETE FROM berth.attention WHERE workload_id = ANY (ARRAY(
-        SELECT wanted FROM unnest(due) wanted WHERE (SELECT id FROM berth.workload WHERE id = wanted) IS NULL));
+        SELECT wanted FROM unnest(due) wanted
+        WHERE (SELECT id FROM berth.workload WHERE id = wanted) IS NULL));
     WITH cleared AS (
         -- A look at the whole workload sets its own alarms again.
-        DELETE FROM berth.attention WHERE workload_id = ANY (taken) AND (due_at <= now() OR number IS NULL)
+        DELETE FROM berth.attention WHERE workload_id = ANY (taken)
+            AND (due_at <= now() OR number IS NULL)
         RETURNING workload_id, number)
     SELECT coalesce(json_object_agg(workload_id, numbers), '{}') INTO result
-    FROM (SELECT workload_id, array_agg(DISTINCT number) AS numbers FROM cleared GROUP BY workload_id) c;
+    FROM (SELECT workload_id, array_agg(DISTINCT number) AS numbers FROM cleared
+        GROUP BY workload_id) c;
     RETURN result;
 END $$;
 
@@ -34,27 +39,33 @@ BEGIN
                        requeue, move_to, reason, coalesce(hints, '{}') AS hints,
                        coalesce(rules ?| '{pinned,volumes}', false) AS rooted,
                        node_id IS NOT NULL
-                           AND (SELECT status = 'draining' FROM berth.node WHERE id = node_id) AS draining,
+                           AND (SELECT status = 'draining' FROM berth.node
+                               WHERE id = node_id) AS draining,
                        t.status = 'pending' AND hints IS NOT NULL AND EXISTS (
-                           SELECT FROM berth.hold WHERE task_id = t.id AND cause = 'replace' OFFSET 0) AS room_held,
+                           SELECT FROM berth.hold WHERE task_id = t.id
+                                  AND cause = 'replace' OFFSET 0) AS room_held,
                        date_part('epoch', now() - created_at) AS age,
                        coalesce(date_part('epoch', ended_at - started_at), 0) AS ran_for,
                        coalesce(date_part('epoch', now() - ended_at), 0) AS ended_ago
                 FROM (SELECT * FROM berth.task WHERE workload_id = w.id AND whole
                       UNION ALL
-                      SELECT * FROM berth.task WHERE workload_id = w.id AND number = ANY (w.numbers) AND NOT whole) t
-                WHERE ended_at IS NULL OR ended_at > now() - make_interval(secs => recent) AND t.status = 'failed'
+                      SELECT * FROM berth.task WHERE workload_id = w.id
+                             AND number = ANY (w.numbers) AND NOT whole) t
+                WHERE ended_at IS NULL OR ended_at > now() - make_interval(secs => recent)
+                    AND t.status = 'failed'
                    OR NOT EXISTS (SELECT FROM berth.task later WHERE later.workload_id = w.id
-                                  AND later.number = t.number AND later.generation > t.generation OFFSET 0)) m)), '{}')
+                                  AND later.number = t.number
+                                      AND later.generation > t.generation OFFSET 0)) m)), '{}')
         FROM jsonb_to_recordset(wanted) AS w (id bigint, numbers integer[]), LATERAL (
             SELECT w.numbers IS NULL OR coalesce((
-                SELECT rules ? 'gang' FROM berth.revision WHERE workload_id = w.id AND number = 1), false) AS whole
+                SELECT rules ? 'gang' FROM berth.revision WHERE workload_id = w.id AND number = 1),
+                    false) AS whole
             OFFSET 0) scope);
 END $$;
 
 -- Delete those of `tasks` that have ended, and those of `workloads` that this leaves empty.
 CREATE OR REPLACE FUNCTION berth.purge(tasks bigint[], workloads bigint[]) RETURNS integer
-LANGUAGE plpgsql {settings} AS $$
+LANGUAGE plpgsql SECURITY DEFINER {settings} AS $$
 DECLARE
     gone bigint[];
     owners bigint[];
@@ -62,7 +73,8 @@ DECLARE
 BEGIN
     PERFORM FROM berth.workload WHERE id = ANY (workloads) ORDER BY id FOR UPDATE;
     WITH deleted AS (
-        DELETE FROM berth.task WHERE id = ANY (tasks) AND berth.is_ended(status) RETURNING id, workload_id)
+        DELETE FROM berth.task WHERE id = ANY (tasks) AND berth.is_ended(status)
+        RETURNING id, workload_id)
     SELECT array_agg(id), array_agg(DISTINCT workload_id) INTO gone, owners FROM deleted;
     DELETE FROM berth.output WHERE task_id = ANY (gone);
 
@@ -73,7 +85,9 @@ BEGIN
     -- The newest revision stays, so that its number is not used again.
     DELETE FROM berth.revision r WHERE workload_id = ANY (owners)
       AND number < (SELECT max(number) FROM berth.revision WHERE workload_id = r.workload_id)
-      AND NOT (SELECT r.number IN (revision, coalesce(previous, 0)) FROM berth.workload WHERE id = r.workload_id)
-      AND NOT EXISTS (SELECT FROM berth.task WHERE workload_id = r.workload_id AND revision = r.number OFFSET 0);
+      AND NOT (SELECT r.number IN (revision, coalesce(previous, 0)) FROM berth.workload
+          WHERE id = r.workload_id)
+      AND NOT EXISTS (SELECT FROM berth.task
+          WHERE workload_id = r.workload_id AND revision = r.number OFFSET 0);
     RETURN coalesce(cardinality(gone), 0);
 END $$;

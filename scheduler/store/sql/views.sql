@@ -3,34 +3,40 @@
 CREATE OR REPLACE VIEW berth.tasks AS
 SELECT t.id AS task_id, t.name AS task, split_part(t.name, '.', 1) AS workload, t.desired, t.status,
        t.node, t.exit_code,
-       berth.reason(t.reason, t.status, t.pool = ANY (ARRAY(SELECT name FROM berth.pool WHERE paused)),
+       berth.reason(t.reason, t.status, t.pool
+           = ANY (ARRAY(SELECT name FROM berth.pool WHERE paused)),
            CASE WHEN t.parked_as IS NOT NULL THEN
                (SELECT reason FROM berth.waiting WHERE key = t.parked_as) END) AS reason,
        t.created_at, t.assigned_at, t.updated_at, t.pool, t.priority, t.revision, t.ready,
        t.cpu AS cpu_millis, t.memory AS memory_bytes, t.disk AS disk_bytes,
        coalesce(t.counted, '{}') AS resources,
-       coalesce(berth.ports(t.claims), '{}') AS ports, coalesce(berth.devices(t.claims), '{}') AS devices,
+       coalesce(berth.ports(t.claims), '{}') AS ports,
+       coalesce(berth.devices(t.claims), '{}') AS devices,
        t.node_id IS NOT NULL AS holding, t.workload_id
 FROM berth.task t;
 
 CREATE OR REPLACE VIEW berth.assignments AS
-SELECT task_id, task, workload, node, status, cpu_millis, memory_bytes, disk_bytes, resources, ports,
+SELECT task_id, task, workload, node, status, cpu_millis, memory_bytes, disk_bytes, resources,
+       ports,
        assigned_at, devices, desired, ready
 FROM berth.tasks WHERE holding;
 
 CREATE OR REPLACE VIEW berth.pending AS
-SELECT task_id, task, workload, priority, created_at, reason, pool FROM berth.tasks WHERE status = 'pending';
+SELECT task_id, task, workload, priority, created_at, reason, pool FROM berth.tasks
+WHERE status = 'pending';
 
 CREATE OR REPLACE VIEW berth.nodes AS
 SELECT n.name AS node, n.pool, berth.node_status(n.status, n.silent) AS status, n.labels, n.tasks,
        a.last_seen_at, n.cpu_ceiling, n.cpu_reserved, n.memory_ceiling, n.memory_reserved,
        n.disk_ceiling, n.disk_reserved,
-       n.ceiling - '{cpu,memory,disk}'::text[] AS resources_ceiling, n.counted_reserved AS resources_reserved,
+       n.ceiling - '{cpu,memory,disk}'::text[] AS resources_ceiling,
+       n.counted_reserved AS resources_reserved,
        coalesce(n.address, n.reported_address) AS address, n.drivers
 FROM berth.node n LEFT JOIN berth.agent a ON a.node = n.name;
 
 CREATE OR REPLACE VIEW berth.services AS
-SELECT w.name AS service, coalesce(w.replicas, t.slots) AS replicas, t.running, t.pending, w.revision,
+SELECT w.name AS service, coalesce(w.replicas, t.slots) AS replicas, t.running, t.pending,
+       w.revision,
        w.rollout, w.rollout_reason, t.ready, w.replicas IS NULL AS every_node
 FROM berth.workload w, LATERAL (
     SELECT count(DISTINCT number)::integer AS slots,
@@ -60,4 +66,5 @@ FROM berth.hold h JOIN berth.task t ON t.id = h.task_id JOIN berth.node n ON n.i
 WHERE t.status = 'pending';
 
 CREATE OR REPLACE VIEW berth.events AS
-SELECT id AS event_id, at, type, task_id, task, node, actor, coalesce(detail, '{}') AS detail FROM berth.event;
+SELECT id AS event_id, at, type, task_id, task, node, actor, coalesce(detail, '{}') AS detail
+FROM berth.event;
