@@ -392,6 +392,8 @@ def _programs(top: Commands) -> None:
         help="a name by which it is reached; may be repeated",
     )
     top.add("migrate", "create or upgrade the schema", module="programs", json=False)
+    p = top.add("roles", "set up the least-privilege database roles", module="programs")
+    p.add_argument("--prefix", default="berth", help="of their names; default berth")
     p = top.add(
         "db",
         "start or stop the embedded PostgreSQL, or print its URL",

@@ -48,6 +48,17 @@ def migrate(args: Namespace) -> None:
     print(f"the schema is at version {SCHEMA_VERSION}")
 
 
+def roles(args: Namespace) -> None:
+    from scheduler.cli import output
+    from scheduler.client import Client
+
+    with Client(args.database_url) as client:
+        names = client.setup_roles(args.prefix)
+    example = f"CREATE ROLE alice LOGIN IN ROLE {args.prefix}_submitter"
+    text = f"set up {', '.join(names)}; give them members, as in: {example}"
+    output.show(args, {"roles": names}, text)
+
+
 def db(args: Namespace) -> None:
     from scheduler.store.embedded import Embedded, default_home
 

@@ -15,6 +15,7 @@ from psycopg import sql
 
 from scheduler.model.errors import SchemaMismatch
 from scheduler.model.lifecycle import ENDED, MOVES
+from scheduler.store import roles
 from scheduler.store.connection import SCHEMA_VERSION, Connection, connect, translated, value
 from scheduler.store.tables import metadata
 
@@ -80,3 +81,4 @@ def run_in(context: Any, url: str) -> None:
 
 def install_routines(conn: Connection) -> None:
     psycopg.ClientCursor(conn).execute(routines().encode())
+    roles.renew(conn)

@@ -1,0 +1,125 @@
+"""Least privilege: four group roles, below the owner who ran the migrations.
+
+The grants are stated here whole and replace whatever these roles had in the schema. A function
+that runs with its caller's rights can do nothing that the caller could not, so every reader may
+call those. The few that run with the owner's rights are granted by name.
+"""
+
+import re
+from dataclasses import dataclass
+
+from psycopg import sql
+
+from scheduler.model.errors import InvalidInput, Refused
+from scheduler.model.quantities import quote
+from scheduler.store.connection import Connection, rows, value
+
+SECRETS = frozenset({"revision.env", "agent.token_hash", "output.data"})
+
+
+@dataclass(frozen=True)
+class Role:
+    name: str
+    reads: bool  # every table and view, but for SECRETS
+    grants: tuple[str, ...] = ()
+
+
+ROLES = (
+    Role(
+        "scheduler",
+        reads=True,
+        grants=(
+            "INSERT, UPDATE, DELETE ON berth.attention, berth.change, berth.claim, berth.event,"
+            " berth.hold, berth.replica, berth.waiting",
+            "UPDATE ON berth.node, berth.pool, berth.task, berth.volume, berth.workload",
+            "UPDATE (lost) ON berth.agent",
+            "EXECUTE ON FUNCTION berth.create_tasks, berth.desire, berth.purge",
+        ),
+    ),
+    Role(
+        "submitter",
+        reads=True,
+        # It changes tasks only through functions, none of which can place one.
+        grants=(
+            "SELECT ON berth.output, berth.revision",
+            "INSERT ON berth.attention, berth.change, berth.event, berth.revision",
+            "INSERT (name, node, shared), UPDATE (node, shared), DELETE ON berth.volume",
+            "UPDATE ON berth.workload",
+            "UPDATE (move_to) ON berth.task",  # which also lets it lock them
+            "EXECUTE ON FUNCTION berth.create_tasks, berth.desire, berth.purge, berth.submit",
+        ),
+    ),
+    Role("viewer", reads=True),
+    Role(
+        "worker",
+        reads=False,
+        grants=("SELECT ON berth.alembic_version", "EXECUTE ON FUNCTION berth.sync"),
+    ),
+)
+
+
+def setup(conn: Connection, prefix: str = "berth") -> list[str]:
+    """Create the roles that are missing and set their rights, in the caller's transaction."""
+    if not re.fullmatch("[a-z][a-z0-9_]{0,49}", prefix) or f"{prefix}_".startswith("pg_"):
+        raise InvalidInput(
+            f"{quote(prefix)} is not a prefix; use up to 50 of a-z, 0-9 and _, and not pg"
+        )
+    # PostgreSQL only warns of a GRANT by someone who has nothing to give.
+    query = "SELECT pg_has_role(relowner, 'USAGE') FROM pg_class WHERE oid = 'berth.task'::regclass"
+    if not value(conn, query):
+        raise Refused("only the role that ran `berth migrate` can set up roles")
+    rows(conn, "SELECT pg_advisory_xact_lock(hashtext('berth migrate'))")
+    names = [f"{prefix}_{role.name}" for role in ROLES]
+    _create(conn, [name for name in names if value(conn, "SELECT to_regrole(%s)", name) is None])
+    _grant(conn, prefix)
+    return names
+
+
+def renew(conn: Connection) -> None:
+    """After a migration: close new functions to the public, and open what is new to the roles."""
+    rows(conn, "REVOKE ALL ON ALL FUNCTIONS IN SCHEMA berth FROM PUBLIC")
+    # A prefix is in use here if all of its roles may enter the schema.
+    query = """SELECT named[1] AS prefix
+               FROM pg_namespace, aclexplode(nspacl) acl JOIN pg_roles r ON r.oid = acl.grantee,
+                    regexp_match(rolname, '^(.+)_([a-z]+)$') named
+               WHERE nspname = 'berth' AND named IS NOT NULL
+               GROUP BY prefix HAVING array_agg(named[2]::text) @> %s::text[]"""
+    for found in rows(conn, query, [role.name for role in ROLES]):
+        _grant(conn, found["prefix"])
+
+
+def _create(conn: Connection, names: list[str]) -> None:
+    query = "SELECT rolcreaterole OR rolsuper FROM pg_roles WHERE rolname = current_user"
+    if names and not value(conn, query):
+        statements = " ".join(f"CREATE ROLE {name};" for name in names)
+        raise Refused(f"this role lacks CREATEROLE; have an administrator run: {statements}")
+    for name in names:
+        rows(conn, f"CREATE ROLE {name} NOLOGIN")
+
+
+def _grant(conn: Connection, prefix: str) -> None:
+    reading = _reading(conn)
+    for role in ROLES:
+        name = sql.Identifier(f"{prefix}_{role.name}").as_string()
+        for kind in ("TABLES", "FUNCTIONS"):
+            rows(conn, f"REVOKE ALL ON ALL {kind} IN SCHEMA berth FROM {name}")
+        for grant in ("USAGE ON SCHEMA berth", *(reading if role.reads else ()), *role.grants):
+            rows(conn, f"GRANT {grant} TO {name}")
+
+
+def _reading(conn: Connection) -> list[str]:
+    tables = """
+        SELECT relname AS name, bool_or(secret) AS partly,
+               string_agg(quote_ident(attname), ', ') FILTER (WHERE NOT secret) AS columns
+        FROM pg_class JOIN pg_attribute ON attrelid = pg_class.oid,
+             LATERAL (SELECT relname || '.' || attname = ANY (%s) AS secret) s
+        WHERE relnamespace = 'berth'::regnamespace AND relkind IN ('r', 'v')
+          AND attnum > 0 AND NOT attisdropped
+        GROUP BY relname"""
+    functions = """SELECT 'EXECUTE ON FUNCTION ' || string_agg(oid::regprocedure::text, ', ')
+                   FROM pg_proc WHERE pronamespace = 'berth'::regnamespace AND NOT prosecdef"""
+    grants = [value(conn, functions)]
+    for table in rows(conn, tables, list(SECRETS)):
+        columns = f"({table['columns']})" if table["partly"] else ""
+        grants.append(f"SELECT {columns} ON {sql.Identifier('berth', table['name']).as_string()}")
+    return grants
