@@ -128,7 +128,7 @@ class Embedded:
     @contextmanager
     def _locked(self) -> Iterator[None]:
         try:
-            _make_directory(self.home)
+            make_directory(self.home)
             with open(self.home / "postgres.lock", "a") as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX)
                 yield
@@ -214,9 +214,9 @@ class Embedded:
         shutil.rmtree(self._sockets, ignore_errors=True)
 
 
-def _make_directory(path: Path) -> None:
+def make_directory(path: Path) -> None:
     """Create what is missing of `path`, passable under any umask; leave what exists as it is."""
     if not path.exists():
-        _make_directory(path.parent)
+        make_directory(path.parent)
         path.mkdir(exist_ok=True)
         path.chmod(stat.S_IMODE(path.stat().st_mode) | 0o111)

@@ -1,0 +1,86 @@
+"""`berth dev`: a whole cluster on this machine, until Ctrl-C."""
+
+import os
+import socket
+import sys
+import time
+from contextlib import ExitStack, suppress
+
+from scheduler.cli import local
+from scheduler.cli.files import read_files
+from scheduler.client import Client
+from scheduler.model.errors import BerthError
+from scheduler.options import printable
+from scheduler.store.embedded import Embedded, default_home
+from scheduler.store.migrate import upgrade
+
+REPLICAS = 2
+
+
+def run(files: list[str], reset: bool, ui_address: str) -> int:
+    manifest = read_files(files)
+    server = Embedded(default_home())
+    with suppress(KeyboardInterrupt), local.claim(server.home, "berth dev"), ExitStack() as stack:
+        if reset:
+            local.wipe(server)
+        stack.callback(server.stop)
+        server.start()
+        upgrade(server.url)
+        daemons = stack.enter_context(local.Daemons(server))
+        address = _free_address(ui_address)
+        dashboard = daemons.start_dashboard(address)
+        with Client(server.url) as client:
+            daemons.start_worker(client)  # first, as the files may name its node
+            client.apply(manifest)
+        daemons.start_replicas(REPLICAS)
+        _greet(server, address, daemons)
+        try:
+            _watch(daemons, dashboard)
+        finally:
+            with suppress(OSError):  # the terminal may be gone
+                print("\nStopping the tasks, then the rest. The data stays.", flush=True)
+    return 0
+
+
+def _free_address(address: str) -> str:
+    """`address`, or another port of the same host if that one is taken."""
+    host, _, port = address.rpartition(":")
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    for candidate in (int(port), 0):
+        with (
+            suppress(OSError),
+            socket.create_server((host.strip("[]"), candidate), family=family) as probe,
+        ):
+            return f"{host}:{probe.getsockname()[1]}"
+    return address  # no address of this machine: the dashboard will say so
+
+
+def _greet(server: Embedded, address: str, daemons: local.Daemons) -> None:
+    print(
+        f"Berth is running: PostgreSQL, {REPLICAS} replicas, and a worker for the node "
+        f'"{local.NODE}".\n\n'
+        f"  dashboard  http://{address}\n"
+        f"  database   {server.psql_command()}\n"
+        f"  logs       {daemons.logs}\n\n"
+        "In another terminal, try: berth run --attach -- echo hello\n"
+        "Ctrl-C terminates the tasks and stops all of it.",
+        flush=True,
+    )
+    if os.environ.get("BERTH_DATABASE_URL", server.url) != server.url:
+        _warn("BERTH_DATABASE_URL names another database; unset it where you run `berth`")
+
+
+def _watch(daemons: local.Daemons, dashboard: local.Daemon | None) -> None:
+    while True:
+        daemons.check()
+        try:
+            if dashboard:
+                dashboard.check()
+        except BerthError as error:
+            _warn(f"{error}; going on without it")
+            dashboard = None
+        time.sleep(0.25)
+
+
+def _warn(message: str) -> None:
+    print(f"warning: {printable(message)}", file=sys.stderr)
