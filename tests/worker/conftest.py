@@ -7,6 +7,7 @@ import pytest
 from tests.support import server
 from tests.support.workers import BUSYBOX, remove_task
 from tests.worker.builders import make_launch
+from tests.worker.cluster import Cluster
 from worker.drivers import cgroups, supervisor
 from worker.drivers.base import Task
 from worker.drivers.docker import DockerDriver
@@ -92,3 +93,11 @@ def kind(request):
 def bench(kind, state):
     with contextlib.closing(Bench(kind, state)) as bench:
         yield bench
+
+
+@pytest.fixture
+def cluster(kind, url, client, workers, spawn):
+    cluster = Cluster(url, client, workers, kind)
+    cluster.scheduler = spawn("berth", "scheduler")
+    with contextlib.closing(cluster.db):
+        yield cluster

@@ -1,0 +1,105 @@
+import dataclasses
+import http.server
+import queue
+import threading
+
+import pytest
+
+from scheduler.model.agent import Health, Port
+from tests.support.waiting import until
+from tests.worker.builders import FOREVER, free_port, make_launch, only
+from tests.worker.cluster import COUNT, SERVE
+from worker import health
+from worker.drivers.base import CannotTell, Task
+
+RULE = {"interval": 0.001, "timeout": 5, "failures": 2, "start_period": 0}
+
+
+class StatusFromPath(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send_response(int(self.path[1:]))
+        self.end_headers()
+
+
+@pytest.fixture
+def served(tmp_path):
+    """A task whose port 80 answers `GET /N` with the status N."""
+    with http.server.HTTPServer(("127.0.0.1", 0), StatusFromPath) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        launch = make_launch(ports=[Port(80, "tcp")], published=[f"{server.server_port}/tcp"])
+        yield Task("1", "a", launch, 1, tmp_path)
+        server.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("fields", "problem"),
+    [
+        ({"http": "/204"}, None),
+        ({"http": "/302"}, None),
+        ({"http": "/503"}, "GET /503 answered 503"),
+        ({"tcp": True}, None),
+    ],
+)
+def test_a_port_that_is_served(served, fields, problem):
+    assert health.check(None, served, Health(**RULE, port=80, **fields)) == problem
+
+
+@pytest.mark.parametrize("fields", [{"http": "/"}, {"tcp": True}])
+def test_a_port_that_is_closed(served, fields):
+    launch = make_launch(ports=[Port(80, "tcp")], published=[f"{free_port()}/tcp"])
+    task = dataclasses.replace(served, launch=launch)
+    assert health.check(None, task, Health(**RULE, port=80, **fields)) == "Connection refused"
+
+
+@pytest.mark.parametrize(
+    ("grace_until", "results", "passed"),
+    [
+        (0, ["a", "last"], False),
+        (0, ["a", None, "b", None, "c", "last"], True),
+        (0, ["a", CannotTell(), CannotTell(), "last"], False),
+        (float("inf"), ["a", "b", "c", None, "d", "last"], True),
+    ],
+)
+def test_only_failures_in_a_row_after_the_start_period_count(grace_until, results, passed):
+    script, changes = iter(results), queue.Queue()
+
+    def check():
+        if isinstance(result := next(script), Exception):
+            raise result
+        return result
+
+    monitor = health.Monitor(Health(**RULE), check, grace_until, lambda: changes.put(None))
+    for _ in range(1 + passed):
+        changes.get(timeout=30)
+    assert monitor.verdict == "health check failed 2 times in a row: last"
+    assert monitor.passed is passed
+
+
+def test_a_task_is_ready_once_its_check_passes_and_fails_with_it(cluster):
+    worker = cluster.start_worker()
+    test = "cd $BERTH_VOLUME_NOTES; echo >>checks; test -e well -a ! -e sick"
+    rule = {"command": ["sh", "-c", test], "interval": "50ms", "timeout": "30s", "failures": 2}
+    cluster.submit("job", SERVE, health=rule)
+    until(lambda: len(cluster.note("checks")) > 2)
+    assert not cluster.task("job").ready
+    cluster.release("well")
+    until(lambda: cluster.task("job").ready)
+    worker.restart()
+    cluster.release("sick")
+    reason = cluster.reaches("job", "failed").reason
+    assert reason == "health check failed 2 times in a row: its command exited with code 1"
+    assert cluster.history("job") == ["creating", "starting", "running", "stopping", "failed"]
+
+
+@only("process")
+def test_a_replica_leaves_the_endpoints_and_serves_on_before_sigterm(cluster):
+    cluster.start_worker()
+    script = f"trap 'echo >$BERTH_VOLUME_NOTES/signalled; exit' TERM; {COUNT}; {FOREVER}"
+    ports = [f"{free_port()}:80"]
+    cluster.submit("web", script, "services", ports=ports, stop_delay="1h")
+    until(lambda: cluster.db.execute("SELECT * FROM berth.endpoints").fetchall())
+    cluster.submit("web", script, "services", ports=ports, stop_delay="1h", replicas=0)
+    cluster.reaches("web.1", "stopping")
+    cluster.heartbeats()
+    assert cluster.db.execute("SELECT * FROM berth.endpoints").fetchall() == []
+    assert cluster.note("signalled") == []
