@@ -1,0 +1,41 @@
+"""The planner against the reference, on generated clusters."""
+
+from hypothesis import given, settings
+
+from tests.support.builders import offline, planned
+from tests.support.clusters import random_manifest, randoms
+from tests.support.reference import Reference
+
+EXAMPLES = settings().max_examples
+
+
+def assert_agrees(manifest):
+    plan, reference = offline(manifest), Reference().apply(manifest).settle()
+    assert planned(plan) == reference.held(), manifest
+    assert {u.task for u in plan.unplaced} == reference.waiting() | reference.rejected, manifest
+
+
+@given(randoms)
+@settings(max_examples=4 * EXAMPLES)
+def test_small_crowded_clusters(random):
+    assert_agrees(random_manifest(random, random.randint(1, 7), random.randint(1, 10), most=6))
+
+
+@given(randoms)
+@settings(max_examples=EXAMPLES // 3)
+def test_long_runs_of_like_tasks(random):
+    assert_agrees(random_manifest(random, random.randint(2, 12), workloads=4, most=50))
+
+
+@given(randoms)
+@settings(max_examples=EXAMPLES // 3)
+def test_many_more_nodes_than_tasks(random):
+    assert_agrees(random_manifest(random, nodes=50, workloads=8, most=8))
+
+
+@given(randoms)
+def test_the_order_of_entries_does_not_matter(random):
+    manifest = random_manifest(random, nodes=6, workloads=8, most=4)
+    shuffled = {key: random.sample(entries, len(entries)) for key, entries in manifest.items()}
+    first, second = offline(manifest), offline(shuffled)
+    assert (first.assignments, first.unplaced) == (second.assignments, second.unplaced)
