@@ -1,0 +1,49 @@
+"""What a scenario is, and how its samples become a report."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from statistics import median
+
+from benchmarks.rig import Rig
+
+
+@dataclass(frozen=True)
+class Sample:
+    """`against` names figures of the same run; the ratio is to the best of those that exist."""
+
+    name: str
+    value: float
+    unit: str
+    against: Sequence[str] = ()
+    at_least: float | None = None  # for the ratio if there is one, else for the value
+    at_most: float | None = None
+
+
+Scenario = Callable[[Rig], Iterator[Sample]]
+BASIC = ("basic",)
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+
+
+def report(samples: Mapping[str, Sequence[Sample]]) -> str:
+    medians = {name: median(s.value for s in taken) for name, taken in samples.items()}
+    rows = [("Measure", "Median", "Range", "Ratio", "To", "Target")]
+    for name, taken in samples.items():
+        first, values = taken[0], [sample.value for sample in taken]
+        judged: float | None = None if first.against else medians[name]
+        ratio = reference = target = ""
+        if known := [other for other in first.against if other in medians]:
+            reference = (max if first.unit == "/s" else min)(known, key=medians.__getitem__)
+            judged = medians[name] / medians[reference]
+            ratio = f"{judged:.2f}"
+        if judged is not None and first.at_least is not None:
+            target = f">= {first.at_least:g} {'met' if judged >= first.at_least else 'MISSED'}"
+        if judged is not None and first.at_most is not None:
+            target = f"<= {first.at_most:g} {'met' if judged <= first.at_most else 'MISSED'}"
+        spread = f"{_number(min(values))}-{_number(max(values))}" if len(values) > 1 else ""
+        amount = f"{_number(medians[name])} {first.unit}".replace(" /s", "/s")
+        rows.append((name, amount, spread, ratio, reference, target))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
