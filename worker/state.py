@@ -101,7 +101,13 @@ class State:
         write_durably(directory / _RECORD, msgspec.json.encode(record))
 
     def records(self) -> list[Record]:
-        return [read(path, Record) for path in self._tasks.glob(f"*/{_RECORD}")]
+        records = []
+        for directory in self._tasks.iterdir():
+            if (directory / _RECORD).exists():
+                records.append(read(directory / _RECORD, Record))
+            else:  # a worker died while it wrote the first one
+                self.forget(directory.name)
+        return records
 
     def forget(self, key: str) -> None:
         """Drop a task that was never claimed."""

@@ -21,6 +21,13 @@ def test_only_tasks_that_ended_long_ago_are_pruned(state, monkeypatch):
     assert [key for key in ("old", "recent", "earlier-boot") if state.recall(key)] == ["recent"]
 
 
+def test_a_first_record_that_was_never_finished_is_swept_away(state):
+    state.directory("1").mkdir()
+    (state.directory("1") / "record.json.new").write_text("{")
+    assert state.records() == []
+    assert not state.directory("1").exists()
+
+
 def test_a_damaged_record_is_named_rather_than_skipped(state):
     state.save(Record("1", make_launch()))
     (state.directory("1") / "record.json").write_text("{")
