@@ -170,10 +170,8 @@ class Embedded:
         programs.account.make_private_directory(scratch)
         options = ["--username=postgres", "--auth=trust", "--encoding=UTF8", "--locale=C"]
         programs.run(scratch, self.log, "initdb", *options)
-        create = "CREATE DATABASE berth"
-        programs.run(
-            scratch, self.log, "postgres", "--single", "-c", "exit_on_error=on", sql=create
-        )
+        options = ["--single", "-c", "exit_on_error=on", "postgres"]
+        programs.run(scratch, self.log, "postgres", *options, sql="CREATE DATABASE berth")
         (scratch / "berth.conf").write_text(SETTINGS)
         programs.account.take(scratch / "berth.conf")
         with open(scratch / "postgresql.conf", "a") as configuration:

@@ -95,7 +95,7 @@ class Programs:
         env.update(PGDATA=str(data), LC_ALL="C")
         flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND
         with open(os.open(log, flags, 0o600), "a") as output:
-            command = (self.directory / program, *arguments)
+            command = [str(self.directory / program), *arguments]
             done = self.account.run(*command, env=env, input=sql, stdout=output, stderr=output)
         if done.returncode != 0:
             raise BerthError(f"{program} failed: {_cause(log)}; see {log}")
