@@ -84,7 +84,8 @@ def node_loss(rig: Rig) -> Iterator[Sample]:
             until(lambda: cluster.value(last), 0.1)
         seconds = cluster.value(
             """SELECT date_part('epoch', max(at) FILTER (WHERE type = 'task.assigned')
-                                       - min(at) FILTER (WHERE type = 'node.silent')) FROM berth.events"""
+                                       - min(at) FILTER (WHERE type = 'node.silent'))
+                                       FROM berth.events"""
         )
     yield Sample(
         "re-placing 10,000 replicas of 100 lost nodes", 10_000 / seconds, "/s", BASIC, at_least=0.33

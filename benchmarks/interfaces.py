@@ -21,11 +21,12 @@ READS = (
     "service list", "service show svc-0", "pool list", "volume list", "export",
 )  # fmt: skip
 CHANGES = (
-    "run --cpu 10m --memory 1Mi", "task stop job-0.1", "task start job-0.1", "task terminate job-0.1",
-    "task rerun job-0.1", "task remove job-1", "node cordon node-2", "node uncordon node-2",
-    "node drain node-3 --dry-run", "node drain node-3", "node remove node-4 --force", "node token node-5",
-    "service scale svc-1 2", "service restart svc-2", "service rollback svc-2", "service remove svc-3",
-    "pool pause", "pool resume", "rebalance --dry-run --max-moves 100", "migrate", "schema",
+    "run --cpu 10m --memory 1Mi", "task stop job-0.1", "task start job-0.1",
+    "task terminate job-0.1", "task rerun job-0.1", "task remove job-1", "node cordon node-2",
+    "node uncordon node-2", "node drain node-3 --dry-run", "node drain node-3",
+    "node remove node-4 --force", "node token node-5", "service scale svc-1 2",
+    "service restart svc-2", "service rollback svc-2", "service remove svc-3", "pool pause",
+    "pool resume", "rebalance --dry-run --max-moves 100", "migrate", "schema",
 )  # fmt: skip
 VIEWS = ("assignments", "pending", "tasks", "nodes", "services", "endpoints", "events")
 PAGES = ("/",)

@@ -1,4 +1,4 @@
-"""The inputs. `basic` and `openb` are in the peers' file format, so that all three read the same."""
+"""The inputs. `basic` and `openb` are in the peers' format, so that all three read the same."""
 
 import csv
 from collections import Counter

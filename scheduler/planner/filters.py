@@ -23,6 +23,9 @@ class Gate(NamedTuple):
     reason: str
     passes: Mask
 
+    def admits(self, i: int) -> bool:
+        return bool(self.passes[i])
+
 
 class Supply(NamedTuple):
     filter: str
@@ -34,6 +37,9 @@ class Supply(NamedTuple):
     @property
     def passes(self) -> Mask:
         return self.free >= self.need
+
+    def admits(self, i: int) -> bool:
+        return bool(self.free[i] >= self.need)
 
 
 Check = Gate | Supply

@@ -12,10 +12,10 @@ import numpy as np
 from msgspec.structs import replace
 
 from scheduler.model.shape import Shape, task_name
-from scheduler.planner.filters import checks, passing, room
+from scheduler.planner.filters import Check, checks, passing, room
 from scheduler.planner.holds import held
 from scheduler.planner.making_room import Room, RoomMaker, may_preempt, may_starve
-from scheduler.planner.ranking import Ranking
+from scheduler.planner.ranking import Leaders, Ranking
 from scheduler.planner.records import Group, Hold, Residents
 from scheduler.planner.snapshot import Ints, Snapshot
 
@@ -62,22 +62,24 @@ def effective_shape(group: Group) -> Shape:
 def queue(snapshot: Snapshot, groups: Sequence[Group], before: Place | None = None) -> list[Run]:
     """Put tasks in order. A gang is one group, and stands where its first member does."""
     holders = held(snapshot).by_task if snapshot.holds else {}
-    entries = []
+    entries = []  # one for each stretch of consecutive IDs, which nothing can come between
     for g, group in enumerate(groups):
-        rank = -group.shape.priority
-        ids = group.ids[:1] if group.shape.gang else group.ids
-        entries += [(rank, id, (g, id if id in holders else 0), n) for n, id in enumerate(ids)]
+        ids, rank = group.ids, -group.shape.priority
+        if group.shape.gang or (
+            ids[-1] - ids[0] == len(ids) - 1 and holders.keys().isdisjoint(ids)
+        ):
+            entries.append((rank, ids[0], (g, ids[0] * (ids[0] in holders)), 0, len(ids)))
+        else:
+            entries += [(rank, id, (g, id * (id in holders)), n, n + 1) for n, id in enumerate(ids)]
     entries.sort()
     if before:
         entries = [entry for entry in entries if entry[:2] < before]
     runs = []
     for (g, holder), members in groupby(entries, itemgetter(2)):
         group, span = groups[g], list(members)
-        shape = effective_shape(group)
-        run = Run(
-            group, replace(shape, holder=holder) if holder else shape, group.ids, group.numbers
-        )
-        runs.append(run if shape.gang else run.part(span[0][3], span[-1][3] + 1))
+        shape, part = effective_shape(group), slice(span[0][3], span[-1][4])
+        shape = replace(shape, holder=holder) if holder else shape
+        runs.append(Run(group, shape, group.ids[part], group.numbers[part]))
     return runs
 
 
@@ -85,11 +87,11 @@ def plan(
     snapshot: Snapshot, runs: Iterable[Run], residents: Residents
 ) -> Iterator[Placed | Unplaced]:
     """Decide lazily, so that a caller may stop early: any prefix of a plan is a plan."""
-    maker = RoomMaker(snapshot, residents)
+    maker, leaders = RoomMaker(snapshot, residents), Leaders(snapshot)
     hopeless: set[Shape] = set()  # placing only takes room, so these need no second look
     for run in runs:
         done = 0
-        if run.shape not in hopeless and (placed := place(snapshot, run)):
+        if run.shape not in hopeless and (placed := place(snapshot, run, leaders)):
             done = len(placed.at)
             if run.shape.holder:  # its room is in use now, or is not needed
                 snapshot.holds = [h for h in snapshot.holds if h.task_id != run.shape.holder]
@@ -113,43 +115,52 @@ def can_make_room(snapshot: Snapshot, shape: Shape, waited: float) -> bool:
     )
 
 
-def place(snapshot: Snapshot, run: Run) -> Placed | None:
+def place(snapshot: Snapshot, run: Run, leaders: Leaders | None = None) -> Placed | None:
     """Place as many of the run as fit; of a gang, all or none."""
-    shape, wanted = run.shape, len(run.ids)
-    workload = run.group.workload if run.numbers[0] else 0
-    names = run.names() if shape.ports or shape.request("gpu") else []
+    shape, workload = run.shape, run.group.workload if run.numbers[0] else 0
+    found = checks(snapshot, shape)
+    single = len(run.ids) == 1 and not shape.gang
+    if leaders and single and (best := leaders.find(shape, workload, found)) is not None:
+        chosen = [best]
+        snapshot.reserve(shape, workload, chosen)
+    elif not (chosen := _reserve_best(snapshot, shape, workload, len(run.ids), found)):
+        return None
+    elif len(chosen) < len(run.ids):
+        run = run.part(0, len(chosen))
+    if not (shape.ports or shape.request("gpu")):
+        return Placed(run, chosen, [])
+    named = zip(chosen, run.names(), strict=True)
+    return Placed(run, chosen, [_claim(snapshot, shape, i, name) for i, name in named])
+
+
+def _reserve_best(
+    snapshot: Snapshot, shape: Shape, workload: int, wanted: int, found: list[Check]
+) -> list[int]:
+    at = passing(snapshot, found).nonzero()[0]
+    binds = bool(shape.volumes) and snapshot.unbound(shape)
+    if shape.gang:
+        limit = room(found, at, shape.gang)
+        if wanted < shape.gang or limit.sum() < wanted:
+            return []
+        at = at[limit == wanted] if binds else at
     chosen: list[int] = []
-    claims: list[list[str]] = []
-    while len(chosen) < wanted:
-        found = checks(snapshot, shape)
-        at = passing(snapshot, found).nonzero()[0]
-        binds = bool(shape.volumes) and snapshot.unbound(shape)
-        if shape.gang and not chosen:
-            limit = room(found, at, shape.gang)
-            if binds:
-                at = at[limit == shape.gang]
-            if wanted < shape.gang or limit.sum() < wanted:
-                return None
-        if not len(at):
-            break
-        preferred = _preferred(snapshot, shape, at)
-        ranking = Ranking(snapshot, shape, workload)
-        picks = ranking.choose(preferred, found, 1 if binds else wanted - len(chosen))
-        snapshot.reserve(shape, workload, picks)
-        for i in picks.tolist() if names else ():
-            claims.append(_claim(snapshot, shape, i, names[len(claims)]))
-        chosen += picks.tolist()
-        if not binds and preferred is at:  # then nothing that is left can fit
-            break
-    return Placed(run.part(0, len(chosen)), chosen, claims) if chosen else None
+    for nodes in _by_preference(snapshot, shape, at):
+        if len(nodes) and len(chosen) < wanted and not (binds and chosen):
+            ranking = Ranking(snapshot, shape, workload)
+            if binds:  # the first task binds the volume, and the others must join it
+                nodes = ranking.choose(nodes, found, 1)
+            picks = ranking.choose(nodes, found, wanted - len(chosen))
+            snapshot.reserve(shape, workload, picks)
+            chosen += picks.tolist()
+    return chosen
 
 
-def _preferred(snapshot: Snapshot, shape: Shape, at: Ints) -> Ints:
+def _by_preference(snapshot: Snapshot, shape: Shape, at: Ints) -> list[Ints]:
     if not shape.avoid:
-        return at
+        return [at]
     column, code = snapshot.codes("name", lambda node: node.name)
-    others = at[~np.isin(column[at], [code.get(name, -1) for name in shape.avoid])]
-    return others if len(others) else at
+    avoided = np.isin(column[at], [code.get(name, -1) for name in shape.avoid])
+    return [at[~avoided], at[avoided]]
 
 
 def _claim(snapshot: Snapshot, shape: Shape, i: int, task: str) -> list[str]:

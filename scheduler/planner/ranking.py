@@ -7,6 +7,7 @@ better. Placing tasks one by one on the best node is then the same as sorting (n
 - under best-fit it only gets better, so the winner stays the winner until it is full.
 """
 
+import heapq
 from collections.abc import Callable
 from typing import Any
 
@@ -15,7 +16,7 @@ from numpy.typing import NDArray
 
 from scheduler.model.quantities import BASIC
 from scheduler.model.shape import Shape
-from scheduler.planner.filters import Check, room
+from scheduler.planner.filters import Check, passing, room, status
 from scheduler.planner.snapshot import Ints, Snapshot
 
 Turn = Ints | int
@@ -25,13 +26,14 @@ UNLABELLED = 2**40  # more tasks than any zone can hold
 
 def spread(snapshot: Snapshot, shape: Shape, siblings: Ints | None) -> list[Criterion]:
     free, memory = snapshot.free["memory"], shape.request("memory")
+    tasks, rank = snapshot.tasks, snapshot.rank
 
     def most_free_memory(at: Ints, turn: Turn) -> NDArray[Any]:
         return (turn + 1) * memory - free[at]
 
     def fewest_siblings_then_tasks_then_name(at: Ints, turn: Turn) -> Ints:
         # One key rather than three, since alike nodes tie on all but the last; 21 bits each.
-        key = (snapshot.tasks[at] << 21) + snapshot.rank[at] + turn * (2**42 + 2**21)
+        key = (tasks[at] << 21) + rank[at] + turn * (2**42 + 2**21)
         return key if siblings is None else key + (siblings[at] << 42)
 
     return [most_free_memory, fewest_siblings_then_tasks_then_name]
@@ -129,6 +131,49 @@ class Ranking:
             order = np.lexsort([*keys(turn), level])
             index, turn = index[order], turn[order]
         return index, turn
+
+
+class Leaders:
+    """A shortcut for a long line of unlike tasks, which would each cost a pass over all nodes.
+
+    Under spread, tasks that have no siblings all rank nodes alike, so the first node in that
+    order that passes a task's checks is exactly its best. Placing only makes a node worse, so
+    the order is a heap whose top is brought up to date when it is looked at.
+    """
+
+    AFTER = 16  # tasks, before sorting the nodes pays
+    TRIES = 4
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._snapshot, self._asked = snapshot, 0
+        self._heap: list[tuple[int, int, int]] = []
+
+    def find(self, shape: Shape, workload: int, found: list[Check]) -> int | None:
+        """The best node for one task, or None if the long way must tell."""
+        snapshot, heap = self._snapshot, self._heap
+        if (shape.strategy or snapshot.pool.strategy) != "spread" or shape.spread_by or shape.avoid:
+            return None
+        if workload and snapshot.has_siblings(workload):
+            return None
+        self._asked += 1
+        if self._asked == self.AFTER:
+            self._keys: Any = spread(snapshot, Shape(), None)
+            at = passing(snapshot, [*status(snapshot, shape)]).nonzero()[0]
+            heap += zip(*(key(at, 0).tolist() for key in self._keys), at.tolist(), strict=True)
+            heapq.heapify(heap)
+        best, refused = None, []
+        while heap and best is None and len(refused) < self.TRIES:
+            i = heap[0][2]
+            now = int(self._keys[0](i, 0)), int(self._keys[1](i, 0)), i
+            if now != heap[0]:
+                heapq.heapreplace(heap, now)
+            elif all(check.admits(i) for check in found):
+                best = i
+            else:
+                refused.append(heapq.heappop(heap))
+        for entry in refused:
+            heapq.heappush(heap, entry)
+        return best
 
 
 def _best(criteria: list[Criterion], at: Ints, wanted: int) -> Ints:

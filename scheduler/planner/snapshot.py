@@ -86,6 +86,9 @@ class Snapshot:
 
         return self.memo("rank", compute)
 
+    def has_siblings(self, workload: int) -> bool:
+        return workload in self._siblings
+
     def siblings(self, workload: int) -> Ints | None:
         """How many tasks of the workload each node holds; None if it has none anywhere."""
         if not (counts := self._siblings.get(workload)):
@@ -139,7 +142,7 @@ class Snapshot:
             self._count(workload, (i,))
         node.reserved = node.workloads = node.claims = None  # the columns are the truth now
 
-    def reserve(self, shape: Shape, workload: int, at: Ints) -> None:
+    def reserve(self, shape: Shape, workload: int, at: Sequence[int] | Ints) -> None:
         """Take what one task uses at each position, but for its claims; workload 0 is uncounted."""
         single = len(at) == 1
         where, times = (at[0], 1) if single else np.unique(at, return_counts=True)
@@ -147,7 +150,7 @@ class Snapshot:
         for resource, amount in shape.requests:
             self.free[resource][where] -= amount * times
         if workload:
-            self._count(workload, at.tolist())
+            self._count(workload, at.tolist() if isinstance(at, np.ndarray) else at)
         for name, written in shape.volumes:
             self.volumes[name].node = self.nodes[at[0]].name
             self.volumes[name].writers += written * len(at)
