@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from scheduler.client.session import Session, reads, statement
 from scheduler.model.lifecycle import Status as TaskStatus
-from scheduler.model.results import Event, Explanation, Status
-from scheduler.store import audit, events, overview, tasks
+from scheduler.model.results import Event, Explanation, Listing, Load, Node, Service, Status, Task
+from scheduler.store import audit, browsing, events, overview, tasks
 from scheduler.store.events import Page
 
 
@@ -23,6 +23,65 @@ class Observing(Session):
         )
         status.warnings = list(_warnings(status, *overview.neglected(conn)))
         return status
+
+    @reads
+    def task_page(
+        self,
+        *,
+        search: str | None = None,
+        status: str | None = None,
+        pool: str | None = None,
+        node: str | None = None,
+        workload: str | None = None,
+        reason: str | None = None,
+        holding: bool | None = None,
+        limit: int = 100,
+        offset: int = 0,
+    ) -> Listing[Task]:
+        """Newest first. `search` is a part of the name, and `reason` the whole of one."""
+        return browsing.tasks(
+            self._conn,
+            search,
+            limit,
+            offset,
+            status=status,
+            pool=pool,
+            node=node,
+            workload=workload,
+            reason=reason,
+            holding=holding,
+        )
+
+    @reads
+    def node_page(
+        self,
+        *,
+        search: str | None = None,
+        status: str | None = None,
+        pool: str | None = None,
+        order: str = "name",
+        limit: int = 100,
+        offset: int = 0,
+    ) -> Listing[Node]:
+        """`search` is a part of the name, or `label=value`. `order` is also tasks or a resource."""
+        return browsing.nodes(self._conn, search, order, limit, offset, status=status, pool=pool)
+
+    @reads
+    def service_page(
+        self,
+        *,
+        search: str | None = None,
+        rollout: str | None = None,
+        limit: int = 100,
+        offset: int = 0,
+    ) -> Listing[Service]:
+        """Those with an unfinished rollout first, then those short of replicas, then by name."""
+        return browsing.services(self._conn, search, limit, offset, rollout=rollout)
+
+    @reads
+    def loads(self, resource: str | None = None, *, limit: int | None = None) -> list[Load]:
+        """How full the first `limit` nodes of each pool are: of `resource`, or of their fullest."""
+        return browsing.loads(self._conn, resource, limit)
 
     @reads
     def explain(self, name: str | int) -> Explanation:

@@ -1,9 +1,18 @@
 """What the client returns. `--json` prints the same fields; rows match the views of their name."""
 
 from datetime import datetime
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from msgspec import Struct
+
+T = TypeVar("T")
+
+
+class Listing(Struct, Generic[T]):
+    """One page of a long list."""
+
+    items: list[T]
+    total: int  # on all pages
 
 
 class Task(Struct, gc=False):
@@ -47,6 +56,16 @@ class Node(Struct, gc=False):
     disk_reserved: int
     resources_ceiling: dict[str, int]
     resources_reserved: dict[str, int]
+
+
+class Load(Struct, gc=False):
+    """How full a node is: reserved over ceiling, or None if it has none of the resource."""
+
+    node: str
+    pool: str
+    status: str
+    tasks: int
+    share: float | None
 
 
 class Service(Struct):
@@ -111,6 +130,7 @@ class Waiting(Struct):
     tasks: int
     first: str
     since: datetime
+    first_id: int
 
 
 class Replica(Struct):

@@ -10,7 +10,8 @@ ALIVE = "last_seen_at > now() - interval '3 seconds'"  # a replica signs in twic
 MOST_REASONS = 200
 
 
-def _where(**tests: object) -> str:
+def matching(**tests: object) -> str:
+    """A condition with a named parameter for each column whose value is given."""
     return (
         " AND ".join(f"{name} = %({name})s" for name, v in tests.items() if v is not None) or "true"
     )
@@ -29,7 +30,7 @@ def tasks(
     offset: int = 0,
     **tests: object,
 ) -> list[results.Task]:
-    where = _where(**tests)
+    where = matching(**tests)
     if ids is not None:
         where += " AND task_id = ANY (%(ids)s::int8[])"
     if workload is not None:
@@ -42,17 +43,17 @@ def tasks(
 
 
 def nodes(conn: Connection, **tests: object) -> list[results.Node]:
-    query = f"SELECT * FROM berth.nodes WHERE {_where(**tests)} ORDER BY node"
+    query = f"SELECT * FROM berth.nodes WHERE {matching(**tests)} ORDER BY node"
     return fetch(conn, results.Node, query, **tests)
 
 
 def services(conn: Connection, **tests: object) -> list[results.Service]:
-    query = f"SELECT * FROM berth.services WHERE {_where(**tests)} ORDER BY service"
+    query = f"SELECT * FROM berth.services WHERE {matching(**tests)} ORDER BY service"
     return fetch(conn, results.Service, query, **tests)
 
 
 def endpoints(conn: Connection, **tests: object) -> list[results.Endpoint]:
-    query = f"SELECT * FROM berth.endpoints WHERE {_where(**tests)} ORDER BY task_id, target"
+    query = f"SELECT * FROM berth.endpoints WHERE {matching(**tests)} ORDER BY task_id, target"
     return fetch(conn, results.Endpoint, query, **tests)
 
 
@@ -95,7 +96,8 @@ def waiting(
 ) -> list[results.Waiting]:
     """The largest groups of tasks that share a reason."""
     query = f"""
-        SELECT pool, reason, tasks, since, (SELECT name FROM berth.task WHERE id = first) AS first
+        SELECT pool, reason, tasks, since, first AS first_id,
+               (SELECT name FROM berth.task WHERE id = first) AS first
         FROM (
             SELECT t.pool, berth.reason(t.reason, t.status, p.paused, w.reason) AS reason,
                    sum(tasks) AS tasks, min(since) AS since, min(first) AS first

@@ -1,0 +1,22 @@
+"""The listening socket of the dashboard, and of a replica's metrics."""
+
+import os
+import socket
+
+from scheduler.model.errors import BerthError
+
+
+def authority(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def listen(address: tuple[str, int], what: str) -> socket.socket:
+    family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
+    try:
+        bound = socket.getaddrinfo(*address, family, socket.SOCK_STREAM)[0][4]
+        return socket.create_server(bound, family=family)
+    except (socket.gaierror, UnicodeError):
+        cause = "there is no such host"
+    except OSError as error:
+        cause = os.strerror(error.errno or 0)  # its own message repeats the address
+    raise BerthError(f"cannot serve {what} on {authority(*address)}: {cause}")

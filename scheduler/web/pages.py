@@ -1,0 +1,132 @@
+"""What each page reads. A function's result is the context of the template of its name."""
+
+from collections import Counter
+from contextlib import suppress
+from itertools import groupby
+from typing import Any
+
+from scheduler.client import Client
+from scheduler.model.errors import NotFound
+from scheduler.model.lifecycle import ENDED
+from scheduler.model.lifecycle import Status as TaskStatus
+from scheduler.model.quantities import BASIC
+from scheduler.model.results import Event, Listing
+from scheduler.web.query import Query
+
+Context = dict[str, Any]
+MOST_CELLS = 10_000  # of a pool's heat map; a browser is slow to lay out more
+GLANCE = 8  # rows of each list on the overview
+HISTORY = 50
+
+
+def overview(client: Client, query: Query) -> Context:
+    status, resource = client.status(), query.text("by")
+    loads = client.loads(resource, limit=MOST_CELLS)
+    counted = {name for pool in status.pools for name in pool.ceiling}.difference(BASIC)
+    return {
+        "status": status,
+        "nodes": sum((Counter(pool.nodes) for pool in status.pools), Counter[str]()),
+        "loads": {pool: list(some) for pool, some in groupby(loads, lambda load: load.pool)},
+        "resources": [*BASIC, *sorted(counted)],
+        "waiting": status.waiting[:GLANCE],
+        "services": client.service_page(limit=GLANCE),
+        "events": _history(client, GLANCE),
+    }
+
+
+def nodes(client: Client, query: Query) -> Context:
+    listing = client.node_page(
+        search=query.text("q"),
+        status=query.text("status"),
+        pool=query.text("pool"),
+        order=query.text("order") or "name",
+        limit=query.size,
+        offset=query.offset,
+    )
+    return {"nodes": listing}
+
+
+def node(client: Client, query: Query, name: str) -> Context:
+    return {
+        "node": client.node(name),
+        "tasks": client.task_page(node=name, holding=True, limit=query.size, offset=query.offset),
+        "volumes": [volume for volume in client.volumes() if volume.node == name],
+        "events": _history(client, HISTORY, node=name),
+    }
+
+
+def services(client: Client, query: Query) -> Context:
+    listing = client.service_page(
+        search=query.text("q"), rollout=query.text("rollout"), limit=query.size, offset=query.offset
+    )
+    return {"services": listing}
+
+
+def service(client: Client, query: Query, name: str) -> Context:
+    found, endpoints = client.service(name), client.endpoints(name)
+    return {
+        "service": found,
+        "tasks": client.task_page(workload=name, limit=query.size, offset=query.offset),
+        "endpoints": Listing(endpoints[:HISTORY], len(endpoints)),
+        "events": _history(client, HISTORY, task=name),
+    }
+
+
+def tasks(client: Client, query: Query) -> Context:
+    listing = client.task_page(
+        search=query.text("q"),
+        status=query.text("status"),
+        pool=query.text("pool"),
+        node=query.text("node"),
+        workload=query.text("workload"),
+        reason=query.text("reason"),
+        limit=query.size,
+        offset=query.offset,
+    )
+    return {"tasks": listing}
+
+
+def task(client: Client, query: Query, name: str) -> Context:
+    found = client.task(int(name) if name.isascii() and name.isdigit() and len(name) < 19 else name)
+    context: Context = {"task": found, "events": _history(client, HISTORY, task=found.task)}
+    with suppress(NotFound):
+        context["service"] = client.service(found.workload)
+    if found.status not in ENDED or found.status == TaskStatus.REJECTED:
+        with suppress(NotFound):  # its pool is gone
+            context |= _verdicts(client, query, found.task_id)
+    return context
+
+
+def _verdicts(client: Client, query: Query, task_id: int) -> Context:
+    explanation, wanted = client.explain(task_id), query.text("verdict")
+    kinds = [verdict.filter or "eligible" for verdict in explanation.nodes]
+    chosen = [v for v, kind in zip(explanation.nodes, kinds, strict=True) if wanted in (None, kind)]
+    return {
+        "explanation": explanation,
+        "kinds": Counter(kinds),
+        "verdicts": Listing(chosen[query.offset : query.offset + query.size], len(chosen)),
+    }
+
+
+def waiting(client: Client, query: Query) -> Context:
+    status = client.status()
+    return {"waiting": status.waiting, "pending": status.tasks.get("pending", 0)}
+
+
+def events(client: Client, query: Query) -> Context:
+    found = _history(
+        client,
+        query.size + 1,
+        type=query.text("type"),
+        task=query.text("task"),
+        node=query.text("node"),
+    )
+    return {"events": found[: query.size], "more": len(found) > query.size}
+
+
+def _history(client: Client, limit: int, **filters: Any) -> list[Event]:
+    """Newest first. A mistyped task is a filter that matches nothing."""
+    try:
+        return client.event_page(limit=limit, **filters).events[::-1]
+    except NotFound:
+        return []

@@ -1,0 +1,67 @@
+"""The templates, and how values appear in them. Everything is escaped."""
+
+import math
+from datetime import UTC, datetime
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+
+from scheduler.model.lifecycle import Status
+from scheduler.model.quantities import age, approximate
+from scheduler.model.results import Load
+from scheduler.options import printable
+from scheduler.web.query import link
+
+SHADES = 5  # as in the style sheet
+_TONES = {
+    "good": ("running", "ready", "succeeded", "complete", "returned", "recovered"),
+    "busy": ("assigned", "creating", "starting", "stopping", "updating", "moving"),
+    "warn": ("pending", "cordoned", "draining", "rolling-back", "rolled-back", "paused", "evicted"),
+    "bad": ("failed", "lost", "rejected", "offline", "halted", "silent", "outage", "unready"),
+}
+_TONE = {word: tone for tone, words in _TONES.items() for word in words}
+
+
+def _shown(value: object) -> object:
+    """Escaping stops markup; this stops the characters that hide or reorder text."""
+    if isinstance(value, str) and not isinstance(value, Markup):
+        return printable(value)
+    return "" if value is None else value
+
+
+def _tone(state: str) -> str:
+    """The colour of a status, or of an event's type."""
+    return _TONE.get(state.rpartition(".")[2], "idle")
+
+
+def _cell(load: Load) -> str:
+    if load.status != "ready":
+        return load.status
+    if load.share is None:
+        return "none"
+    return "over" if load.share > 1 else f"h{math.ceil(load.share * SHADES)}"
+
+
+def _percent(share: float) -> str:
+    """0% and 100% mean exactly that."""
+    return f"{min(max(share, 0.01), 0.99) if 0 < share < 1 else share:.0%}"
+
+
+templates = Environment(
+    loader=PackageLoader("scheduler.web"),
+    autoescape=True,
+    auto_reload=False,
+    finalize=_shown,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+templates.globals.update(link=link, amount=approximate, STATUSES=[str(s) for s in Status])
+templates.filters.update(
+    age=lambda time: age((datetime.now(UTC) - time).total_seconds()),
+    utc=lambda time: f"{time.astimezone(UTC):%Y-%m-%d %H:%M:%S}",
+    number="{:,}".format,
+    percent=_percent,
+    tone=_tone,
+    cell=_cell,
+)

@@ -1,0 +1,21 @@
+"""`berth ui`: the dashboard's process."""
+
+import uvicorn
+
+from scheduler.listening import authority, listen
+from scheduler.web.app import create_app
+
+STOP_SECONDS = 2  # for requests in progress, which only read
+
+
+def serve(url: str, address: tuple[str, int], allowed_hosts: list[str]) -> None:
+    """Serve until interrupted. The database need not be up yet."""
+    with listen(address, "the dashboard") as socket:
+        config = uvicorn.Config(
+            create_app(url, [address[0], *allowed_hosts]),
+            log_level="warning",
+            server_header=False,
+            timeout_graceful_shutdown=STOP_SECONDS,
+        )
+        print(f"dashboard: http://{authority(address[0], socket.getsockname()[1])}", flush=True)
+        uvicorn.Server(config).run([socket])
