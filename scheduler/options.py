@@ -7,15 +7,31 @@ import os
 import re
 import sys
 
-from scheduler.model.errors import BerthError
+from scheduler.model.errors import BerthError, InvalidInput
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
-    from typing import Any, NoReturn
+    from typing import Any, NoReturn, TextIO
+
+# In a URL, up to its last @, as the password may hold any character; or as a libpq parameter.
+_PASSWORD = r"(?<=://)([^:/]*:).*(?=@)|(password\s*=).*"
 
 
 class Parser(argparse.ArgumentParser):
+    def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
+        parsed = super().parse_args(args, namespace)
+        if args is None and (url := getattr(parsed, "database_url", None)):
+            _hide_from_process_list(url)
+        return parsed
+
+    def error(self, message: str) -> NoReturn:
+        """One line. argparse quotes what it did not expect, which may be a URL or an `--env`."""
+        message = re.sub(_PASSWORD, r"\1\2...", message, flags=re.DOTALL)
+        if message.startswith("unrecognized"):
+            message = re.sub(r"=.*", "=...", message, flags=re.DOTALL)
+        self.exit(2, f"error: {printable(message)}; see `{self.prog} --help`\n")
+
     def setting(self, flag: str, **options: Any) -> None:
         """Add an option whose default is the matching `BERTH_*` variable, if that is set."""
         variable = "BERTH_" + flag.lstrip("-").upper().replace("-", "_")
@@ -50,27 +66,30 @@ def explained(read: Callable[[str], Any]) -> Callable[[str], Any]:
 
 def database_url(value: str | None) -> str:
     """The given URL, else BERTH_DATABASE_URL, else that of the embedded server, started."""
-    if value and any(value in argument for argument in sys.argv):
-        _hide_from_process_list(value)
+    if value is not None and not value.strip():  # as an unset shell variable leaves it
+        raise InvalidInput("the database URL is empty")
     if url := value or os.environ.get("BERTH_DATABASE_URL"):
         return url
     from scheduler.store.embedded import Embedded, default_home
 
     server = Embedded(default_home())
-    if server.start():
-        from scheduler.store.migrate import upgrade
-
-        upgrade(server.url)
+    if server.start(prepare=_migrate):
         print("berth: started the embedded PostgreSQL; `berth db stop` stops it", file=sys.stderr)
     return server.url
 
 
+def _migrate(url: str) -> None:
+    from scheduler.store.migrate import upgrade
+
+    upgrade(url)
+
+
 def _hide_from_process_list(url: str) -> None:
-    if re.search(r"password|:[^/]*@|//[^/]*:.*@", url):
+    if re.search(_PASSWORD, url) and any(url in argument for argument in sys.argv):
+        os.environ["SPT_NOENV"] = "1"
         from setproctitle import setproctitle
 
-        os.environ["SPT_NOENV"] = "1"
-        setproctitle(" ".join(argument.replace(url, "...") for argument in sys.orig_argv))
+        setproctitle(printable(" ".join(word.replace(url, "...") for word in sys.orig_argv)))
 
 
 def printable(text: str) -> str:
@@ -82,19 +101,35 @@ def printable(text: str) -> str:
 
 def run(command: Callable[[], int]) -> NoReturn:
     """Exit with the command's code. What a user can cause is one line, never a traceback."""
+    for name in ("stdout", "stderr"):
+        stream = getattr(sys, name) or open(os.devnull, "w")  # noqa: SIM115 (None if closed)
+        stream.reconfigure(errors="backslashreplace")
+        setattr(sys, name, stream)
     try:
-        code = command()
-        sys.stdout.flush()
+        try:
+            code = command()
+        finally:
+            sys.stdout.flush()  # here, where its failure can still be reported
     except BerthError as error:
-        for line in str(error).split("\n"):
-            print(f"error: {printable(line)}", file=sys.stderr)
-        code = error.exit_code
+        code = _complain(error.exit_code, *str(error).split("\n"))
     except KeyboardInterrupt:
-        print("interrupted", file=sys.stderr)
-        code = 130
+        code = _complain(130, "interrupted")
+    except MemoryError:
+        code = _complain(1, "out of memory")
     except OSError as error:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the last flush fails
-        code = 141 if isinstance(error, BrokenPipeError) else 1
-        if code == 1:
-            print(f"error: {printable(str(error))}", file=sys.stderr)
+        _discard(sys.stdout)
+        code = 141 if isinstance(error, BrokenPipeError) else _complain(1, str(error))
     sys.exit(code)
+
+
+def _complain(code: int, *lines: str) -> int:
+    try:
+        print("\n".join(f"error: {printable(line)}" for line in lines), file=sys.stderr)
+    except OSError:
+        _discard(sys.stderr)
+    return code
+
+
+def _discard(stream: TextIO) -> None:
+    """Or Python would try once more to write what is buffered, as it exits."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

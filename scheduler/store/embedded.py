@@ -16,7 +16,7 @@ import signal
 import socket
 import stat
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -77,10 +77,11 @@ class Embedded:
             return False
         return True
 
-    def start(self) -> bool:
-        """Make sure that the server is running, and say whether this call started it."""
-        if self.running():
-            return False
+    def start(self, prepare: Callable[[str], None] | None = None) -> bool:
+        """Make sure that the server is running, and say whether this call started it.
+
+        If so, `prepare` is given the URL before any other call returns.
+        """
         with self._locked():
             if self.running():
                 return False
@@ -91,6 +92,8 @@ class Embedded:
             self._make_socket_directory(programs.account)
             options = f"-k {self._sockets} -p {PORT}"
             programs.run(self.data, self.log, "pg_ctl", "start", "-s", "-t", "300", "-o", options)
+            if prepare:
+                prepare(self.url)
         return True
 
     def stop(self) -> None:

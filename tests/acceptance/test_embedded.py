@@ -17,6 +17,7 @@ from psycopg.conninfo import conninfo_to_dict
 from scheduler.model.errors import BerthError
 from scheduler.store import postgres_programs
 from scheduler.store.embedded import Embedded, default_home
+from tests.support.programs import run_berth
 from tests.support.server import execute
 from tests.support.waiting import until
 
@@ -80,6 +81,12 @@ def test_of_many_simultaneous_starts_one_starts_it(server):
     with ThreadPoolExecutor(6) as pool:
         results = list(pool.map(start, range(6)))
     assert sorted(results) == [(False, [(1,)])] * 5 + [(True, [(1,)])]
+
+
+def test_simultaneous_first_commands_all_find_the_schema(server):
+    with ThreadPoolExecutor(3) as pool:
+        runs = pool.map(lambda _: run_berth("status", env={"BERTH_HOME": server.home}), range(3))
+    assert [run.returncode for run in runs] == [0, 0, 0]
 
 
 def test_it_comes_back_after_a_crash_or_the_loss_of_its_socket(server):
