@@ -71,12 +71,14 @@ def setup(conn: Connection, prefix: str = "berth") -> list[str]:
     rows(conn, "SELECT pg_advisory_xact_lock(hashtext('berth migrate'))")
     names = [f"{prefix}_{role.name}" for role in ROLES]
     _create(conn, [name for name in names if value(conn, "SELECT to_regrole(%s)", name) is None])
-    _grant(conn, prefix)
+    for name in names:
+        rows(conn, f"GRANT USAGE ON SCHEMA berth TO {name}")
+    renew(conn)
     return names
 
 
 def renew(conn: Connection) -> None:
-    """After a migration: close new functions to the public, and open what is new to the roles."""
+    """Close the functions to the public, and set the rights of every set of roles in use."""
     rows(conn, "REVOKE ALL ON ALL FUNCTIONS IN SCHEMA berth FROM PUBLIC")
     # A prefix is in use here if all of its roles may enter the schema.
     query = """SELECT named[1] AS prefix
@@ -103,7 +105,7 @@ def _grant(conn: Connection, prefix: str) -> None:
         name = sql.Identifier(f"{prefix}_{role.name}").as_string()
         for kind in ("TABLES", "FUNCTIONS"):
             rows(conn, f"REVOKE ALL ON ALL {kind} IN SCHEMA berth FROM {name}")
-        for grant in ("USAGE ON SCHEMA berth", *(reading if role.reads else ()), *role.grants):
+        for grant in (*(reading if role.reads else ()), *role.grants):
             rows(conn, f"GRANT {grant} TO {name}")
 
 

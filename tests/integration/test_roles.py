@@ -279,9 +279,11 @@ def test_a_migration_extends_the_grants_to_what_it_adds(cluster):
 
 def test_the_command_can_be_repeated_and_takes_back_stray_grants(cluster):
     execute(cluster.urls["owner"], f"GRANT SELECT ON berth.revision TO {cluster.prefix}_viewer")
+    # As after a restore with --no-acl.
+    execute(cluster.urls["owner"], "GRANT EXECUTE ON ALL FUNCTIONS IN SCHEMA berth TO PUBLIC")
     done = run_berth("roles", "--prefix", cluster.prefix, "--json", url=cluster.urls["owner"])
     assert json.loads(done.stdout) == {"roles": [f"{cluster.prefix}_{role}" for role in ROLES]}
-    assert allowed(cluster.urls["viewer"], SPYING) == []
+    assert allowed(cluster.urls["viewer"], FORBIDDEN["viewer"]) == []
 
 
 def test_an_owner_who_may_not_create_roles_is_told_what_to_ask_for(cluster):
