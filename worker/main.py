@@ -122,7 +122,7 @@ def _token(file: Path | None) -> str | None:
 def _prune(state: State, keep: float) -> NoReturn:
     while True:
         state.prune(keep)
-        time.sleep(max(keep / 24, 1))
+        time.sleep(min(keep, 300))
 
 
 def _words(text: str) -> list[str]:

@@ -10,6 +10,7 @@
 Times are readings of the monotonic clock, which processes of one boot share and nobody can set.
 """
 
+import contextlib
 import fcntl
 import os
 import shutil
@@ -26,9 +27,11 @@ from scheduler.model.agent import Launch
 from scheduler.model.errors import BerthError, InvalidInput, Refused
 from scheduler.model.lifecycle import Status
 from worker.files import make_directory, sync_directory, write_durably
+from worker.output import Log
 
 T = TypeVar("T")
 _RECORD = "record.json"
+_ROOM_FOR_ENDED = 1 << 30  # so that a talkative crash loop cannot fill the disk
 
 
 class Record(Struct, frozen=True):
@@ -128,17 +131,27 @@ class State:
             return None
         return read(self.directory(key) / _RECORD, Record)
 
-    def prune(self, keep: float) -> None:
-        """Delete the tasks that ended over `keep` seconds ago."""
-        now = time.monotonic()
-        for directory in self._ended.iterdir():
-            try:
-                since = read(directory / _RECORD, Record).since
-            except (OSError, BerthError):
-                since = 0  # half deleted, or just recalled
-            # A reading from an earlier boot can only make a task seem younger than it is.
-            if (now - since if since <= now else now) > keep:
+    def prune(self, keep: float, room: int = _ROOM_FOR_ENDED) -> None:
+        """Delete the tasks that ended over `keep` seconds ago, and the oldest logs past `room`."""
+        for age, directory in sorted((_age(path), path) for path in self._ended.iterdir()):
+            if age > keep:
                 shutil.rmtree(directory, ignore_errors=True)
+                continue
+            with contextlib.suppress(OSError):  # it has no log, or was just recalled
+                log = Log(directory).directory
+                room -= sum(file.stat().st_size for file in log.iterdir())
+                if room < 0:
+                    shutil.rmtree(log)
+
+
+def _age(directory: Path) -> float:
+    """Never more than the truth, even for a reading from an earlier boot."""
+    try:
+        since = read(directory / _RECORD, Record).since
+    except (OSError, BerthError):
+        since = 0  # half deleted, or just recalled
+    now = time.monotonic()
+    return now - since if since <= now else now
 
 
 def _prepare(root: Path) -> Path:

@@ -5,6 +5,7 @@ import pytest
 from scheduler.model.errors import BerthError, InvalidInput
 from scheduler.model.lifecycle import Status
 from tests.worker.builders import make_launch
+from worker.output import Log
 from worker.state import Record, State
 
 
@@ -19,6 +20,16 @@ def test_only_tasks_that_ended_long_ago_are_pruned(state, monkeypatch):
         retire(state, key, since)
     state.prune(keep=500)
     assert [key for key in ("old", "recent", "earlier-boot") if state.recall(key)] == ["recent"]
+
+
+def test_the_oldest_logs_make_room_but_their_records_stay(state):
+    for key, age in {"older": 2, "newer": 1}.items():
+        (state.directory(key) / "output").mkdir(parents=True)
+        Log(state.directory(key)).append(b"x" * 600)
+        retire(state, key, time.monotonic() - age)
+    state.prune(keep=3600, room=1000)
+    assert state.recall("older") and state.recall("newer")
+    assert [Log(state.directory(key)).end() for key in ("older", "newer")] == [0, 600]
 
 
 def test_a_first_record_that_was_never_finished_is_swept_away(state):
