@@ -32,12 +32,16 @@ def read(
     task_ids: list[int] | None = None,
     node: str | None = None,
     type: str | None = None,
+    workload: str | None = None,
+    before: int | None = None,
 ) -> Page:
     """The last `limit` events, oldest first; with `after`, of those that came since that page."""
     tests = {
         "task_id = ANY (%(task_ids)s::int8[])": task_ids,
         "node = %(node)s": node,
         "starts_with(type, %(type)s)": type,
+        "detail ->> 'workload' = %(workload)s": workload,
+        "id < %(before)s": before,
         # Constants, so that the planner sees how few rows these are. The upper bound leaves out
         # rows that came with a dump of another cluster.
         """(xid >= %(xmax)s AND xid < pg_snapshot_xmax(pg_current_snapshot())::text::bigint
@@ -53,5 +57,6 @@ def read(
               FROM berth.event WHERE {where}
               ORDER BY id {"+ 0" if after or task_ids else ""} DESC LIMIT %(limit)s) e"""
     given = {"task_ids": task_ids, "node": node, "type": type, "limit": limit}
+    given |= {"workload": workload, "before": before}
     data = value(conn, query, xmax=int(xmax), running=f"{{{running}}}", **given)
     return msgspec.json.decode(data, type=Page)
