@@ -1,7 +1,7 @@
 """`berth plan`: the real planner and reconciler, on a changed copy of the cluster."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
 from itertools import count, islice
@@ -22,7 +22,7 @@ from scheduler.planner.changes import (
     replicas,
 )
 from scheduler.planner.members import Member, NewTasks
-from scheduler.planner.placement import Placed, Run, Unplaced, place, plan, queue
+from scheduler.planner.placement import Placed, Run, Unplaced, plan, queue
 from scheduler.planner.records import Group, Hold, Node, Occupant, Pool, Residents, Volume
 from scheduler.planner.services import Policy, Service, hosts, reconcile_service
 from scheduler.planner.snapshot import Snapshot
@@ -177,7 +177,7 @@ class _DryRun:
                 going.add(outcome.run.shape.replaces)
         if going:  # what it leads to is what happens once those are gone
             self._release(snapshot, residents, going - self.ending)
-            waiting = [rest for run in waiting if (rest := self._retry(snapshot, run)).ids]
+            waiting = list(self._retry(snapshot, waiting))
         reasons = {
             shape: explain.reason(snapshot, shape) for shape in {run.shape for run in waiting}
         }
@@ -187,11 +187,13 @@ class _DryRun:
                     results.Unplaced(name, reasons[run.shape]) for name in run.names()
                 ]
 
-    def _retry(self, snapshot: Snapshot, run: Run) -> Run:
-        if not (placed := place(snapshot, run)):
-            return run
-        self._record(snapshot, placed)
-        return run.part(len(placed.at))
+    def _retry(self, snapshot: Snapshot, runs: list[Run]) -> Iterator[Run]:
+        """Place what fits now, evicting nobody else. Yields what still waits."""
+        for outcome in plan(snapshot, runs, Nobody()):
+            if isinstance(outcome, Placed):
+                self._record(snapshot, outcome)
+            else:
+                yield outcome.run
 
     @staticmethod
     def _release(snapshot: Snapshot, residents: Residents, ids: set[int]) -> None:
