@@ -95,7 +95,7 @@ class Reference:
 
     def refusals(self, task):
         """For each node of the task's pool, the first filter that it fails, or None."""
-        return {name: self._refusal(task, name, self._on(name)) for name in self._pool_of(task)}
+        return {name: self._refusal(task, name, self.on(name)) for name in self._pool_of(task)}
 
     def ranked(self, task):
         eligible = [name for name, refusal in self.refusals(task).items() if not refusal]
@@ -105,7 +105,7 @@ class Reference:
         """Whom a task that fits nowhere evicts, by trying every set on every node."""
         options = []
         for name in self._pool_of(task):
-            here = self._on(name)
+            here = self.on(name)
             lower = [t for t in here if t.spec.get("preemptible") and t.priority < task.priority]
             lower.sort(key=lambda t: (t.priority, -t.id))
             for size in range(1, len(lower) + 1):
@@ -137,7 +137,7 @@ class Reference:
         return False
 
     def _put(self, task, name):
-        here = self._on(name)
+        here = self.on(name)
         taken = {device for other in here for device in other.devices}
         free = [n for n in range(self._ceiling(name, "gpu")) if n not in taken]
         task.devices = free[: task.requests.get("gpu", 0)]
@@ -148,7 +148,7 @@ class Reference:
     def _pool_of(self, task):
         return [name for name, n in self.nodes.items() if n.get("pool", "default") == task.pool]
 
-    def _on(self, name):
+    def on(self, name):
         return [task for task in self.tasks if task.node == name]
 
     def _ceiling(self, name, resource):
@@ -210,7 +210,7 @@ class Reference:
         return ports
 
     def _rank(self, task, name):
-        here = self._on(name)
+        here = self.on(name)
         if task.spec.get("strategy", self.pools[task.pool].get("strategy")) == "best-fit":
             cpu, memory, disk = (
                 self._total([*here, task], resource) / ceiling

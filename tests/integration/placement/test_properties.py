@@ -1,0 +1,106 @@
+"""The daemon against the reference, through PostgreSQL, on generated histories."""
+
+from contextlib import ExitStack, closing, contextmanager
+
+from hypothesis import Phase, given, note, settings
+
+from scheduler import Client
+from tests.support import clusters, server
+from tests.support.builders import held, planned, waiting
+from tests.support.clusters import randoms
+from tests.support.reference import Reference
+from tests.support.replicas import Replica
+
+EXAMPLES = settings().max_examples // 8
+
+
+class History:
+    """Makes each change to a database and to the reference."""
+
+    def __init__(self, random, client, replicas):
+        self.random, self.client, self.replicas = random, client, replicas
+        self.reference, self.submitted = Reference(), 0
+        fleet = clusters.random_fleet(random, random.randint(2, 5))
+        self.nodes, self.pools = clusters.names_in(fleet)
+        self.apply(fleet)
+
+    def apply(self, manifest):
+        note(manifest)
+        self.client.apply(manifest)
+        self.reference.apply(manifest)
+
+    def new_task(self):
+        self.submitted += 1
+        name = f"{self.random.choice('abc')}{self.submitted}"
+        return clusters.random_task(self.random, name, self.nodes, self.pools)
+
+    def submit(self):
+        self.apply({"tasks": [self.new_task() for _ in range(self.random.randint(1, 5))]})
+
+    def terminate(self):
+        for _ in range(self.random.randint(1, 3)):
+            if self.reference.tasks:
+                task = self.random.choice(self.reference.tasks)
+                note(f"terminate {task.name}")
+                self.client.terminate_task(task.workload if task.spec.get("gang") else task.name)
+                self.reference.end(task.name)
+
+    def change_node(self):
+        name = self.random.choice([*self.nodes, f"new{len(self.nodes)}"])
+        node = clusters.random_node(self.random, name, self.pools)
+        if any(task.node == name for task in self.reference.tasks):  # then it may not change pool
+            node["pool"] = self.reference.nodes[name].get("pool", "default")
+        self.apply({"nodes": [node]})
+        self.nodes = list(self.reference.nodes)
+
+    def change_pool(self):
+        self.apply({"pools": [clusters.random_pool(self.random, self.random.choice(self.pools))]})
+
+    def change(self):
+        changes = [self.submit, self.terminate, self.change_node, self.change_pool]
+        self.random.choices(changes, [4, 4, 2, 1])[0]()
+
+    def settle(self):
+        """By either replica, so that each has the other's writes to catch up on."""
+        self.random.choice(self.replicas).settle()
+
+
+@contextmanager
+def history(random, server_url, template):
+    with ExitStack() as stack:
+        url = stack.enter_context(server.database(server_url, template))
+        replicas = [
+            stack.enter_context(closing(Replica(url, batch_size=size)))
+            for size in (random.choice([1, 2, 3]), random.choice([5, 2000]))
+        ]
+        client = stack.enter_context(Client(url))
+        yield History(random, client, replicas)
+        assert client.check() == []
+        assert [dict(replica.tally.lost_claims) for replica in replicas] == [{}, {}]
+
+
+@given(random=randoms)
+@settings(max_examples=EXAMPLES, phases=[Phase.generate])  # a seed does not shrink
+def test_replicas_plan_and_reference_agree_after_every_change(server_url, template, random):
+    with history(random, server_url, template) as h:
+        client, reference = h.client, h.reference
+        h.submit()
+        for _ in range(12):
+            for _ in range(random.randint(1, 3)):
+                h.change()
+            from_a_fresh_snapshot = held(client) | planned(client.plan({}))
+            h.settle()
+            assert held(client) == reference.settle().held()
+            assert held(client) == from_a_fresh_snapshot
+            reasons = waiting(client)
+            assert set(reasons) == reference.waiting()
+            for name in random.sample(sorted(reasons), min(2, len(reasons))):
+                assert_explained(client.explain(name), reasons[name], reference)
+        assert {task.task for task in client.tasks(status="rejected")} == reference.rejected
+
+
+def assert_explained(explanation, stored_reason, reference):
+    task = reference.task(explanation.task)
+    assert stored_reason == explanation.reason
+    assert {v.node: v.filter for v in explanation.nodes} == reference.refusals(task)
+    assert [v.node for v in explanation.nodes if v.rank] == reference.ranked(task)

@@ -1,0 +1,115 @@
+"""`hold_after`: a node is kept for a large task that has waited behind small ones."""
+
+import pytest
+
+from tests.support.builders import node, pool, waiting, where, workload
+from tests.support.replicas import let_time_pass
+
+HOLDS = "SELECT task, node, cause FROM berth.holds"
+
+
+@pytest.fixture
+def starving(url, apply):
+    """`big` has waited long enough behind `small`, which fills `a`; `stream` has just come."""
+
+    def starve(**fields):
+        small = workload("small", count=20, node="a")
+        apply(pools=[pool(hold_after="5m")], nodes=[node("a")], tasks=[small | {"count": 4}])
+        apply(tasks=[workload("big", **{"cpu": 4} | fields)])
+        let_time_pass(url, 301)
+        apply(tasks=[small | {"name": "stream"}])
+
+    return starve
+
+
+def end(client, replica, *names):
+    for name in names:
+        client.terminate_task(name)
+        replica.settle()
+
+
+def test_nothing_is_held_before_its_time(url, client, replica, apply, sql):
+    apply(pools=[pool(hold_after="5m")], nodes=[node("a")], tasks=[workload("small", count=5)])
+    apply(tasks=[workload("big", cpu=4)])
+    let_time_pass(url, 200)
+    end(client, replica, "small.1")
+    assert (sql(HOLDS), list(waiting(client))) == ([], ["big"])
+
+
+@pytest.mark.parametrize("fields", [{}, {"cpu": 2, "count": 2, "gang": True}], ids=["task", "gang"])
+def test_freed_room_adds_up_for_the_starving_task(client, replica, starving, sql, fields):
+    starving(**fields)
+    first = "big.1" if fields else "big"
+    assert sql(HOLDS) == [(first, "a", "starving")]
+    end(client, replica, "small.1", "small.2", "small.3")
+    assert where(client) == {"small.4": "a"}
+    (verdict,) = client.explain("stream.1").nodes
+    assert verdict.filter == "hold"
+    assert verdict.reason.startswith(f"held for {first}")
+    assert client.explain("big").reason.endswith("a is held for it until enough tasks there end")
+    end(client, replica, "small.4")
+    assert (first in where(client), sql(HOLDS)) == (True, [])
+
+
+def test_the_longest_waiting_task_gets_the_hold(url, apply, sql):
+    apply(pools=[pool(hold_after="5m")], nodes=[node("a")], tasks=[workload("a-full", count=4)])
+    apply(tasks=[workload("big", cpu=4), workload("bigger", cpu=4, memory=256)])
+    let_time_pass(url, 301)
+    apply()
+    assert sql(HOLDS) == [("big", "a", "starving")]
+
+
+def test_a_higher_priority_passes_the_hold(client, replica, starving, apply):
+    starving()
+    end(client, replica, "small.1")
+    apply(tasks=[workload("urgent", priority=1)])
+    assert "urgent" in where(client)
+
+
+@pytest.mark.parametrize("how", ["terminated", "stopped", "placed elsewhere"])
+def test_the_room_is_free_again_once_its_task_does_not_need_it(
+    client, replica, starving, apply, how
+):
+    apply(nodes=[node("b")], services=[workload("web", cpu=4)])
+    starving()
+    end(client, replica, "small.1")
+    assert "stream.1" in waiting(client)
+    if how == "placed elsewhere":
+        client.scale_service("web", 0)
+    else:
+        (client.terminate_task if how == "terminated" else client.stop_task)("big")
+    replica.settle()
+    assert "stream.1" in where(client)
+
+
+@pytest.mark.parametrize("fields", [{}, {"cpu": 2, "count": 2, "gang": True}], ids=["task", "gang"])
+def test_a_hold_expires_and_its_task_still_runs_later(url, client, replica, starving, fields):
+    starving(**fields)
+    end(client, replica, "small.1")
+    let_time_pass(url, 601)
+    replica.settle()
+    assert "stream.1" in where(client)
+    assert len(client.events(type="hold.expired")) == 1
+    end(client, replica, "stream", "small")
+    assert waiting(client) == {}
+
+
+@pytest.mark.parametrize(
+    ("services", "big"),
+    [
+        ([workload("web")], workload("big", cpu=4)),
+        ([], workload("big", cpu=5)),
+        ([], workload("big", cpu=4, constraints={"zone": "blue"})),
+        ([workload("web", cpu=0, ports=["80:80"])], workload("big", cpu=4, ports=["80:80"])),
+        ([], workload("big", cpu=4, count=2, gang=True)),
+    ],
+    ids=["a service stays", "too big", "wrong label", "a service has the port", "half a gang"],
+)
+def test_no_node_is_held_in_vain(url, client, apply, sql, services, big):
+    apply(pools=[pool(hold_after="5m")], nodes=[node("a")], services=services)
+    apply(tasks=[workload("small", count=3)])
+    apply(tasks=[big])
+    let_time_pass(url, 301)
+    apply()
+    assert waiting(client)
+    assert sql(HOLDS) == []
