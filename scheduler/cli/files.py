@@ -1,8 +1,8 @@
 """Reading the manifests named on a command line."""
 
-import sys
 from collections.abc import Sequence
 
+from scheduler.cli import output
 from scheduler.model import document
 from scheduler.model.errors import InvalidInput
 from scheduler.model.manifest import Manifest, validate
@@ -11,12 +11,13 @@ from scheduler.model.manifest import Manifest, validate
 def read_files(paths: Sequence[str]) -> Manifest:
     documents = []
     for path in dict.fromkeys(paths):
+        source = "<stdin>" if path == "-" else path or "''"
         try:
-            with open(
-                sys.stdin.fileno() if path == "-" else path, "rb", closefd=path != "-"
-            ) as file:
+            with open(0 if path == "-" else path, "rb", closefd=path != "-") as file:
                 content = file.read(document.MAX_BYTES + 1)
         except OSError as error:
-            raise InvalidInput(f"{path}: {error.strerror}") from error
-        documents += document.read("<stdin>" if path == "-" else path, content)
+            raise InvalidInput(f"{source}: {error.strerror}") from error
+        if not (found := document.read(source, content)):
+            output.note(f"warning: {source} is empty")  # as a failed export leaves it
+        documents += found
     return validate(documents)

@@ -1,6 +1,7 @@
 """Tables for people, JSON for programs. Users' text never reaches a terminal raw."""
 
 import codecs
+import json
 import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -14,8 +15,12 @@ from scheduler.options import printable
 
 
 def as_json(data: object) -> None:
+    encoded = msgspec.json.encode(data)
+    if sys.stdout.isatty():  # JSON itself escapes only the controls below a space
+        shown = (c if c.isprintable() else json.dumps(c)[1:-1] for c in encoded.decode())
+        encoded = "".join(shown).encode()
     sys.stdout.flush()
-    sys.stdout.buffer.write(msgspec.json.encode(data) + b"\n")
+    sys.stdout.buffer.write(encoded + b"\n")
     sys.stdout.buffer.flush()
 
 
@@ -35,6 +40,10 @@ def say(text: str = "") -> None:
 def note(text: str) -> None:
     sys.stdout.flush()
     print(printable(text), file=sys.stderr)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def cell(value: object) -> str:

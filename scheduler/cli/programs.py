@@ -4,6 +4,7 @@ import json
 from argparse import Namespace
 
 from scheduler import options
+from scheduler.model.errors import InvalidInput
 
 
 def scheduler(args: Namespace) -> None:
@@ -30,6 +31,8 @@ def scheduler(args: Namespace) -> None:
 def dev(args: Namespace) -> int:
     from scheduler.cli.dev import run
 
+    if args.database_url:
+        raise InvalidInput("`berth dev` runs on the embedded database; leave out --database-url")
     host, port = args.listen
     return run(args.files, args.reset, f"[{host}]:{port}" if ":" in host else f"{host}:{port}")
 
@@ -76,19 +79,14 @@ def db(args: Namespace) -> None:
 
 
 def schema(_: Namespace) -> None:
-    from scheduler.model.entries import Sections
+    from scheduler.model.schema import json_schema
 
-    described = Sections.model_json_schema() | {"patternProperties": {"^x-": True}}
-    print(
-        json.dumps(
-            {"$schema": "https://json-schema.org/draft/2020-12/schema"} | described, indent=2
-        )
-    )
+    print(json.dumps(json_schema(), indent=2))
 
 
 def completion(args: Namespace) -> None:
     import shtab
 
-    from scheduler.cli.main import build
+    from scheduler.cli.grammar import build
 
     print(shtab.complete(build(), args.shell))

@@ -82,7 +82,7 @@ task_rerun = _steer(Client.rerun_task)
 
 def task_remove(args: Namespace) -> None:
     with Client(args.database_url) as client:
-        client.atomically(lambda: list(map(client.remove_task, args.names)))
+        client.atomically(lambda: list(map(client.remove_task, dict.fromkeys(args.names))))
     output.show(args, {"removed": args.names}, f"removed {', '.join(args.names)}")
 
 

@@ -1,6 +1,7 @@
 """`apply`, `plan`, `run`, `rebalance` and `export`."""
 
 import gc
+import re
 import sys
 from argparse import Namespace
 from collections import Counter
@@ -23,7 +24,7 @@ def _summarise(changes: Sequence[Change]) -> None:
         output.table("", [(c.kind, c.name, c.action) for c in changes], "The manifest is empty.")
     else:
         counts = Counter((c.kind, c.action) for c in changes)
-        output.table("", [(f"{kind}s", f"{n:,}", action) for (kind, action), n in counts.items()])
+        output.table("", [(output.counted(n, kind), done) for (kind, done), n in counts.items()])
 
 
 def apply(args: Namespace) -> int:
@@ -36,7 +37,7 @@ def apply(args: Namespace) -> int:
             _summarise(applied.changes)
         if args.wait:
             return follow(args, client, applied)
-    output.show(args, applied, f"{applied.tasks_created:,} task(s) created")
+    output.show(args, applied, f"{output.counted(applied.tasks_created, 'task')} created")
     return 0
 
 
@@ -78,7 +79,9 @@ def _show_plan(plan: Plan) -> None:
         (a.task, a.node, a.ports + [f"gpu{n}" for n in plan.devices.get(a.task, ())])
         for a in plan.assignments
     ]
-    output.section("Would be placed", "TASK NODE PORTS", placed)
+    output.section(
+        "Would be placed", "TASK NODE PORTS/GPUS" if plan.devices else "TASK NODE PORTS", placed
+    )
     output.section(
         "Would end", "TASK NODE REASON", [(d.task, d.node, d.reason) for d in plan.displaced]
     )
@@ -93,19 +96,8 @@ def run(args: Namespace) -> int:
     given = vars(args)
     if args.attach and not (args.command or args.image):
         raise InvalidInput("--attach needs something to run: a command after --, or --image")
-    plain = (
-        "name",
-        "image",
-        "command",
-        "pool",
-        "node",
-        "strategy",
-        "priority",
-        "retries",
-        "timeout",
-        "ports",
-        "preemptible",
-    )
+    plain = ["name", "image", "command", "pool", "node", "strategy", "priority", "retries"]
+    plain += ["timeout", "ports", "preemptible"]
     fields = {name: given[name] for name in plain if given[name] not in (None, [])}
     fields |= {name: dict(given[name]) for name in ("env", "constraints", "limits")}
     fields["requests"] = {
@@ -115,7 +107,7 @@ def run(args: Namespace) -> int:
         try:
             task = client.run(queue=args.queue, **fields)
         except InvalidInput as error:  # there is no file, and only one task
-            raise InvalidInput(str(error).replace("manifest: tasks[0].", "")) from error
+            raise InvalidInput(re.sub(r"(?m)^tasks\[0\](\.|: )", "", str(error))) from error
         where = f"on {task.node} {output.cell(task.ports)}".strip()
         verdict = (
             f"{task.task} {where}" if task.node else f"{task.task} {task.status}: {task.reason}"
@@ -147,9 +139,8 @@ def rebalance(args: Namespace) -> None:
     rows = [(move.task, move.source, move.target) for move in result.moves]
     output.show(args, result, lambda: output.table("TASK FROM TO", rows, "Nothing to move."))
     if result.under_way:
-        output.note(
-            f"{result.under_way} earlier move(s) are still under way; their pool was left alone"
-        )
+        moves = output.counted(result.under_way, "earlier move")
+        output.note(f"{moves} still under way; a pool that has any was left alone")
 
 
 def export(args: Namespace) -> None:

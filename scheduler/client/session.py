@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator
 from functools import cached_property, wraps
 from typing import Concatenate, ParamSpec, Self, TypeVar
 
+import psycopg
+
 from scheduler import options
 from scheduler.model.errors import Contended, Refused
 from scheduler.store import connection
@@ -21,6 +23,8 @@ ATTEMPTS = 5
 class Session:
     def __init__(self, database: str | Connection | None = None) -> None:
         """Without `database`: BERTH_DATABASE_URL, or else the embedded server."""
+        if not isinstance(database, str | psycopg.Connection | None):
+            raise TypeError(f"expected a URL or a psycopg.Connection, not {type(database)}")
         self._database = database
         self._joined = not isinstance(database, str | None)
         self._open: Connection | None = None
@@ -63,7 +67,7 @@ class Session:
 
     @property
     def _conn(self) -> Connection:
-        if self._open is None or (self._open.closed and not self._joined):
+        if self._open is None or (self._open.closed and not (self._joined or self._depth)):
             given = self._database
             conn = (
                 connection.connect(self._url, "berth-client")
@@ -83,8 +87,9 @@ class Session:
     def _run(self, work: Callable[[], T], kind: connection.Kind) -> T:
         with self._lock, connection.translated():
             if self._depth:
-                return work()
-            for _ in range(0 if self._joined else ATTEMPTS - 1):
+                # Under a savepoint, as `atomically`'s caller may go on after a failure.
+                return self._attempt(work, kind) if kind == "write" else work()
+            for _ in range(ATTEMPTS - 1):
                 try:
                     return self._attempt(work, kind)
                 except Contended:  # rolled back, so nothing happens twice
@@ -92,19 +97,29 @@ class Session:
             return self._attempt(work, kind)
 
     def _attempt(self, work: Callable[[], T], kind: connection.Kind) -> T:
-        with connection.translated(), connection.transaction(self._conn, kind, joined=self._joined):
+        joined = self._joined or self._depth > 0
+        with connection.translated(), connection.transaction(self._conn, kind, joined=joined):
             self._depth += 1
             try:
                 return work()
             finally:
                 self._depth -= 1
 
+    def _require_no_transaction(self) -> None:
+        """Replicas cannot see what is not committed, so waiting for them would be in vain."""
+        given = self._database
+        with self._lock:
+            if self._depth or (
+                isinstance(given, psycopg.Connection)
+                and (not given.autocommit or connection.in_transaction(given))
+            ):
+                raise Refused(
+                    "cannot wait inside a transaction; commit, and use a client made from a URL"
+                )
+
     def _polling(self) -> Iterator[float]:
         """Yields the seconds waited so far: often at first, and never a large share of the time."""
-        if self._joined and not self._conn.autocommit:
-            raise Refused(
-                "cannot wait inside your transaction; commit, and use a client made from a URL"
-            )
+        self._require_no_transaction()
         start = time.monotonic()
         while True:
             asked = time.monotonic()

@@ -7,7 +7,7 @@ from typing import Any
 
 from scheduler.client.manifests import PATIENCE, Manifests
 from scheduler.client.session import reads, statement, writes
-from scheduler.model.agent import Beat, Report
+from scheduler.model.agent import Beat, Order, Report
 from scheduler.model.errors import InvalidInput, NotFound, Refused, Unavailable
 from scheduler.model.lifecycle import MOVES, START_UP, Desired, Owner, Status
 from scheduler.model.quantities import quote
@@ -33,7 +33,7 @@ class Tasks(Manifests):
         """By rising ID, ended ones too. `holding` selects by whether they hold a reservation."""
         return overview.tasks(
             self._conn,
-            status=status and str(_status(status)),
+            status=None if status is None else str(_status(status)),
             node=node,
             workload=workload,
             holding=holding,
@@ -52,8 +52,11 @@ class Tasks(Manifests):
         """
         from scheduler.model.manifest import parse
 
-        named = fields.pop("name", None)
-        name = named or f"run-{secrets.token_hex(5)}"
+        self._require_no_transaction()
+        if fields.get("count") is not None:
+            raise InvalidInput("`run` places one task; use `apply` for a count")
+        named = fields.get("name") is not None
+        name = str(fields["name"]) if named else f"run-{secrets.token_hex(5)}"
         entry = fields | {"name": name, "on_no_fit": "wait" if queue else "reject"}
         if not self._apply(parse({"tasks": [entry]}), disposable=not named).tasks_created:
             raise Refused(f"a task named {name} exists; use `berth task rerun` or another name")
@@ -110,6 +113,8 @@ class Tasks(Manifests):
         newest = first.name.partition(".")[0] if first.gang or len(found) > 1 else first.name
         found = tasks.find(self._conn, newest)
         self._require_ended(found, "terminate it first")
+        if missing := tasks.missing_reference(self._conn, found[0]):
+            raise Refused(f"{name} needs {missing}, which was removed; declare it again first")
         spans = [
             {
                 "workload": t.workload,
@@ -127,25 +132,27 @@ class Tasks(Manifests):
     @writes
     def remove_task(self, name: str | int) -> None:
         """Delete tasks and their output, freeing the name. Refused while a process may live."""
-        workload = tasks.workload_id(self._conn, name) if isinstance(name, str) else None
+        whole = tasks.removable_workload(self._conn, name) if isinstance(name, str) else None
         try:
             found = tasks.lock(self._conn, tasks.find(self._conn, name))
         except NotFound:
-            if workload is None:
+            if whole is None:
                 raise
             found = []  # they were pruned, and the name is all that is left
         if any(task.service and not task.ended for task in found):
             raise Refused(f"{name} belongs to a service; use `berth service scale` or `remove`")
-        tasks.desire(
-            self._conn, [task.id for task in found], Desired.TERMINATED, "removed", self._actor
-        )
+        if whole is None and any(task.gang for task in found):
+            gang = found[0].name.partition(".")[0]
+            raise Refused(f"{name} is part of a gang; remove {gang} as a whole")
         if found:
-            self._require_ended(
-                tasks.lock(self._conn, found), "terminate it, and wait until it has ended"
-            )
-        tasks.remove(
-            self._conn, workload or found[0].workload, None if workload else [found[0].number]
-        )
+            ids = [task.id for task in found]
+            tasks.desire(self._conn, ids, Desired.TERMINATED, "removed", self._actor)
+            advice = "terminate it, and wait until it has ended"
+            self._require_ended(tasks.lock(self._conn, found), advice)
+        if whole is not None:
+            tasks.remove_workload(self._conn, whole)
+        elif found:
+            tasks.remove(self._conn, found)
         events.record(self._conn, "workload.removed", self._actor, name=name)
 
     def logs(self, name: str | int, *, follow: bool = False) -> Iterator[bytes]:
@@ -198,15 +205,16 @@ class Tasks(Manifests):
         Steps on the way may be left out. Returns False, having changed nothing, if the task is
         not on that node, is not in `expected`, or cannot get to `status` from where it is.
         """
-        new, wanted = _status(status), task if isinstance(task, int) else str(task)
+        new, old = _status(status), None if expected is None else _status(expected)
         orders = agents.sync(self._conn, Beat(node), token).orders
-        order = next(
-            (o for o in orders[::-1] if o.launch and wanted in (o.task_id, o.launch.name)), None
-        )
-        if order is None or (expected and order.status != _status(expected)):
+        # As everywhere, a name means its newest ID, and comes before an ID of the same digits.
+        known: dict[str | int, Order] = {k: o for o in orders for k in (o.task_id, str(o.task_id))}
+        known |= {order.launch.name: order for order in orders if order.launch}
+        order = known.get(task)
+        if order is None or old not in (None, order.status):
             return False
         steps = list(pairwise(_route(order.status, new)))
-        reports = [Report(order.key, old, step) for old, step in steps[:-1]]
+        reports = [Report(order.key, *step) for step in steps[:-1]]
         reports += [Report(order.key, *step, ready, exit_code, reason) for step in steps[-1:]]
         return bool(reports) and all(
             agents.sync(self._conn, Beat(node, reports=reports), token).accepted

@@ -1,25 +1,33 @@
 """From the bytes of a YAML or JSON file to plain lists, dicts and text.
 
-Every scalar stays the text that was typed; the manifest's fields decide what it means. Lines are
-not recorded: the file is parsed again for them, only when there is a mistake to report.
+Every scalar stays the text that was typed; the manifest's fields decide what it means. No message
+here quotes a value, since at this stage any of them may be a secret in `env`.
 """
 
 import json
+import re
 from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cached_property
+from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any
 
 import yaml
 
 from scheduler.model.errors import InvalidInput
+from scheduler.model.lines import Path, lines_around
 from scheduler.model.quantities import quote
+
+__all__ = ["MAX_BYTES", "Document", "Null", "Path", "read"]
 
 MAX_BYTES = 64 * 2**20
 MAX_DEPTH = 20
 MAX_VALUES = 5_000_000  # with aliases expanded
+MAX_DOCUMENTS = 100_000
 
-Path = tuple[str | int, ...]
+_TOO_MANY = f"more than the limit of {MAX_VALUES:,} values"
+_PLAIN_TAGS = {
+    f"tag:yaml.org,2002:{kind}" for kind in ("str", "int", "float", "bool", "map", "seq")
+}
 
 
 class Null(str):
@@ -29,45 +37,40 @@ class Null(str):
 @dataclass(frozen=True)
 class Document:
     data: Any
-    source: str = "manifest"
+    source: str = ""  # none for data from Python
     content: bytes = b""
     index: int = 0  # among the file's documents
+    _lines: dict[Path, dict[Path, int]] = field(default_factory=dict, compare=False)
 
     def where(self, path: Path) -> str:
         """`file:line` of the deepest part of `path` that the document has."""
-        node = self._root
-        if node is None:
-            return self.source
-        line = node.start_mark.line
-        for part in path:
-            if isinstance(node, yaml.SequenceNode) and isinstance(part, int):
-                marked = node = node.value[part]
-            elif isinstance(node, yaml.MappingNode):
-                pairs = [pair for pair in node.value if pair[0].value == part]
-                if not pairs:
-                    break
-                marked, node = pairs[0]
-            else:
-                break
-            line = marked.start_mark.line
-        return f"{self.source}:{line + 1}"
-
-    @cached_property
-    def _root(self) -> yaml.Node | None:
-        try:
-            roots = list(yaml.compose_all(self.content, yaml.CBaseLoader))
-        except yaml.YAMLError:  # the few JSON escapes that are not YAML
-            return None
-        return roots[self.index] if roots else None
+        path = (self.index, *path)
+        if (entry := path[:3]) not in self._lines:
+            self._lines[entry] = lines_around(self.content, entry)
+        lines = self._lines[entry]
+        while path and path not in lines:
+            path = path[:-1]
+        return f"{self.source}:{lines[path]}" if path else self.source
 
 
 def read(source: str, content: bytes) -> list[Document]:
     if len(content) > MAX_BYTES:
         raise InvalidInput(f"{source}: larger than the limit of {MAX_BYTES >> 20} MiB")
-    values = (
-        [_json(source, content)] if source.lower().endswith(".json") else _yaml(source, content)
-    )
+    # Each of these marks about one value, and counting them needs neither time nor memory.
+    if sum(map(content.count, (b",", b":", b"[", b"{", b"-"))) > MAX_VALUES:
+        raise InvalidInput(f"{source}: {_TOO_MANY}")
+    values = _values(source, content)
     return [Document(value, source, content, index) for index, value in enumerate(values)]
+
+
+def _values(source: str, content: bytes) -> list[Any]:
+    if source.lower().endswith(".json"):
+        return [_json(source, content)]
+    # A pipe has no suffix, and YAML would refuse the way that JSON escapes an emoji.
+    if re.match(rb'\s*\{\s*"', content):
+        with suppress(InvalidInput):
+            return [_json(source, content)]
+    return _yaml(source, content)
 
 
 def _json(source: str, content: bytes) -> Any:
@@ -81,9 +84,14 @@ def _json(source: str, content: bytes) -> Any:
             content, parse_int=str, parse_float=str, parse_constant=str, object_pairs_hook=unique
         )
     except json.JSONDecodeError as error:
-        raise InvalidInput(f"{source}:{error.lineno}: not valid JSON: {error.msg}") from error
+        cause, rest = error.msg, error.doc[error.pos : error.pos + 1]
+        if not error.doc.strip():
+            cause = "the file is empty"
+        elif rest in ("]", "}", "/", "#", "'", "`"):
+            cause += " (JSON has no trailing commas, comments, single quotes or Markdown fences)"
+        raise InvalidInput(f"{source}:{error.lineno}: not valid JSON: {cause}") from None
     except UnicodeDecodeError as error:
-        raise InvalidInput(f"{source}: not UTF-8 or UTF-16 text: {error.reason}") from error
+        raise InvalidInput(f"{source}: not UTF-8 or UTF-16 text: {error.reason}") from None
     except RecursionError as error:
         raise InvalidInput(f"{source}: nested deeper than the limit of {MAX_DEPTH}") from error
 
@@ -96,6 +104,8 @@ def _yaml(source: str, content: bytes) -> list[Any]:
         cause = ", ".join(filter(None, [error.context, error.problem]))
         if "cannot start any token" in cause or "tab" in cause:
             cause += " (indent with spaces, not tabs, and quote text that starts with @, % or `)"
+        elif "\N{NO-BREAK SPACE}".encode() in content:
+            cause += " (the file has no-break spaces, as text copied from a web page may)"
         raise InvalidInput(f"{source}:{line}: not valid YAML: {cause}") from error
     except yaml.reader.ReaderError as error:
         line = content.count(b"\n", 0, error.position) + 1
@@ -109,13 +119,17 @@ class _Builder:
 
     def __init__(self, source: str, content: bytes) -> None:
         self._source = source
+        self._tokens: Iterator[Any] = yaml.scan(content, yaml.CBaseLoader)  # see `_has_colon`
         self._next: Any = yaml.CBaseLoader(content).get_event
         self._anchors: dict[str, tuple[Any, int]] = {}
         self._values = 0
 
     def documents(self) -> Iterator[Any]:
+        seen = 0
         while (event := self._next()) is not None:
             if type(event) is yaml.DocumentStartEvent:
+                if (seen := seen + 1) > MAX_DOCUMENTS:
+                    raise self._fail(event, f"more than the limit of {MAX_DOCUMENTS:,} documents")
                 self._anchors.clear()
                 yield self._value(self._next(), 0)
 
@@ -129,11 +143,13 @@ class _Builder:
         if kind is yaml.ScalarEvent:
             value = event.value
             if value in ("", "~", "null", "Null", "NULL") and event.implicit[0]:
+                if event.anchor and not value:
+                    raise self._fail(event, "an anchor on nothing; quote text that starts with &")
                 value = Null(value)
             self._values += len(value) >> 4  # aliases of long text are no cheaper than many values
         elif kind is yaml.AliasEvent:
             if event.anchor not in self._anchors:
-                raise self._fail(event, f"no anchor {quote(event.anchor)} ends before this alias")
+                raise self._fail(event, "an alias of no anchor; quote text that starts with *")
             value, size = self._anchors[event.anchor]
             self._values += size
         elif depth >= MAX_DEPTH:
@@ -145,28 +161,47 @@ class _Builder:
             while type(item := self._next()) is not yaml.SequenceEndEvent:
                 value.append(self._value(item, depth + 1))
         if self._values > MAX_VALUES:
-            raise self._fail(event, f"expands to more than the limit of {MAX_VALUES:,} values")
+            raise self._fail(event, f"expands to {_TOO_MANY}")
         if kind is not yaml.AliasEvent:
-            if event.tag and not event.tag.startswith("tag:yaml.org,2002:"):
-                raise self._fail(event, f"quote {quote(event.tag)}: a leading ! makes a YAML tag")
+            if event.tag and event.tag not in _PLAIN_TAGS:
+                raise self._fail(event, "an unknown YAML tag; quote text that starts with !")
             if event.anchor:
                 self._anchors[event.anchor] = value, self._values - before
         return value
 
     def _mapping(self, depth: int) -> dict[str, Any]:
         mapping: dict[str, Any] = {}
-        merged: dict[str, Any] = {}
+        merged: dict[str, Any] | None = None
         while type(event := self._next()) is not yaml.MappingEndEvent:
-            key, value = self._value(event, depth), self._value(self._next(), depth)
-            if not isinstance(key, str):
-                raise self._fail(event, "a key must be text, not a list or a mapping")
-            if key in mapping:
-                raise self._fail(event, f"the key {quote(key)} is repeated")
-            if key != "<<":
+            key = self._value(event, depth)
+            if type(event) is not yaml.ScalarEvent and not isinstance(key, str):
+                raise self._fail(event, "a key must be text; quote text that starts with { or [")
+            value = self._value(self._next(), depth)
+            if type(value) is Null and not value and not self._has_colon(event):
+                raise self._fail(
+                    event,
+                    "an entry between { and } has no value; write `key: value` with a space "
+                    "after the colon, and quote text that has a comma",
+                )
+            if key == "<<" and type(event) is yaml.ScalarEvent and event.implicit[0]:
+                if merged is not None:
+                    raise self._fail(event, "the key '<<' is repeated; write <<: [*one, *other]")
+                merged = self._merge(event, value if isinstance(value, list) else [value])
+            elif key in mapping:
+                raise self._fail(event, f"the key {quote(key.partition('=')[0])} is repeated")
+            else:
                 mapping[key] = value
-                continue
-            for base in value if isinstance(value, list) else [value]:
-                if not isinstance(base, dict):
-                    raise self._fail(event, "<< merges only mappings")
-                merged = base | merged
         return merged | mapping if merged else mapping
+
+    def _merge(self, event: Any, bases: list[Any]) -> dict[str, Any]:
+        if not all(isinstance(base, dict) for base in bases):
+            raise self._fail(event, "<< merges only mappings")
+        return {key: value for base in reversed(bases) for key, value in base.items()}
+
+    def _has_colon(self, key: Any) -> bool:
+        """YAML reads `{zone:blue}` and the b of `{list: a,b}` as keys with empty values.
+
+        Events do not tell those from `{zone: }`. Tokens do, and are read only as far as needed.
+        """
+        after = (token for token in self._tokens if token.start_mark.index >= key.end_mark.index)
+        return type(next(after, None)) is yaml.ValueToken

@@ -1,8 +1,7 @@
 """What a manifest can declare. Amounts are integers here, and durations seconds."""
 
 import re
-from collections.abc import Iterable, Mapping
-from difflib import get_close_matches
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
@@ -10,18 +9,30 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_valida
 from scheduler.model import fields as f
 from scheduler.model.fields import Mistake
 from scheduler.model.quantities import format_amount, quote
+from scheduler.model.quantities import suggest as suggest
 
 DEFAULT_REQUESTS = {"cpu": 100, "memory": 128 * 2**20}
 MAX_GANG = 10_000  # it is assigned in one transaction
 MAX_GPUS = 1024  # each is a numbered device
 
+# Words from Compose and Kubernetes, or from another section, and the keys that they may stand for.
+_MEANT = {
+    "replicas": ["count"],
+    "count": ["replicas"],
+    "environment": ["env"],
+    "resources": ["requests", "capacity"],
+    "cpu": ["requests", "capacity"],
+    "memory": ["requests", "capacity"],
+    "volumes": ["mounts"],
+    "args": ["command"],
+    "healthcheck": ["health"],
+    "nodeSelector": ["constraints"],
+    "labels": ["constraints"],
+    "jobs": ["tasks"],
+}
+
 Strategy = Annotated[Literal["spread", "best-fit"], f.AnyCase]
 NodeStatus = Annotated[Literal["ready", "cordoned", "draining", "offline"], f.AnyCase]
-
-
-def suggest(word: str, known: Iterable[str]) -> str:
-    matches = get_close_matches(word[:100].lower(), list(known), n=1)
-    return f"; did you mean {quote(matches[0])}?" if matches else ""
 
 
 def _some() -> Any:
@@ -39,7 +50,8 @@ class Entry(BaseModel):
         known = cls.__pydantic_fields__
         for key in data:
             if key not in known:
-                hint = suggest(str(key), known) or f"; the keys here are {', '.join(known)}"
+                meant = next((word for word in _MEANT.get(key, ()) if word in known), str(key))
+                hint = suggest(meant, known) or f"; the keys here are {', '.join(known)}"
                 raise Mistake(f"unknown key{hint}", str(key))
         return {key: value for key, value in data.items() if not f.absent(value)}
 
@@ -192,9 +204,11 @@ class Workload(Entry):
 
 
 def _no_repeats(field: str, values: list[Any]) -> None:
+    seen = set()
     for index, value in enumerate(values):
-        if value and value in values[:index]:
+        if value and value in seen:
             raise Mistake(f"{quote(value)} is repeated", field, index)
+        seen.add(value)
 
 
 class Service(Workload):

@@ -8,6 +8,9 @@ import shlex
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from decimal import Decimal, InvalidOperation
+from enum import Enum
+from numbers import Real
+from pathlib import PurePath
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator
@@ -34,14 +37,18 @@ class Mistake(ValueError):
 
 
 def text(value: object) -> str:
-    if isinstance(value, bool):
-        return "true" if value else "false"
-    if not isinstance(value, str | int | float | Decimal):
-        kind = (
-            "nothing" if value is None else "a mapping" if isinstance(value, Mapping) else "a list"
-        )
+    if type(value) is str:
+        result = value
+    elif isinstance(value, bool):
+        result = "true" if value else "false"
+    elif isinstance(value, Enum):
+        return text(value.value)
+    elif isinstance(value, str | Real | Decimal | PurePath):
+        result = str(value)
+    else:
+        kinds = {dict: "a mapping", list: "a list", type(None): "nothing"}
+        kind = kinds.get(type(value), f"a Python {type(value).__name__}")
         raise ValueError(f"expected a single value, not {kind}")
-    result = str(value)
     if len(result) > MAX_TEXT:
         raise ValueError(f"longer than the limit of {MAX_TEXT:,} characters")
     if _UNSTORABLE.search(result):
@@ -83,10 +90,11 @@ def mapping(
         result = {}
         for name, entry in value.items():
             try:
-                name = key(name)
+                if (name := key(name)) in result:
+                    raise ValueError("is repeated")
                 result[name] = item(name, entry)
             except ValueError as error:
-                raise Mistake(str(error), str(name)) from error
+                raise Mistake(str(error), name if isinstance(name, str) else "?") from error
         return result
 
     return read
@@ -117,9 +125,14 @@ def integer(low: int, high: int) -> Kind:
 name = matching(r"[A-Za-z0-9_-]{1,128}", "a name: up to 128 letters, digits, - and _")
 node_name = matching(r"[A-Za-z0-9_.-]{1,253}", "a node name: up to 253 letters, digits, ., - and _")
 _label_key = matching(r"[^\x00-\x1f\x7f]{1,317}", "a label name: 1 to 317 printable characters")
-_variable = matching(r"[^=]{1,1024}", "a variable name: not empty, and without =")
 _resource_name = matching(r"[\w./-]{1,317}", "a resource name: letters, digits, ., /, - and _")
 port_number = whole(1, 65535)
+
+
+def _variable(value: object) -> str:
+    if not re.fullmatch(r"[^=]{1,1024}", result := text(value)):
+        raise ValueError("a variable's name has 1 to 1,024 characters and no =; write NAME: value")
+    return result
 
 
 def _resource(value: object) -> str:
@@ -164,12 +177,17 @@ def _constraint(_: str, value: object) -> list[str] | dict[str, list[str]]:
 
 def _command(value: object) -> list[str]:
     if isinstance(value, str):
-        if re.search(r"[|&;<>$`*\n]", value.strip()):
+        unquoted = re.sub(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*"?""", "", text(value).strip())
+        if re.search(r"[|&;<>$`*\n]", unquoted):
             raise ValueError("no shell runs this; for shell syntax write [sh, -c, '...']")
         value = shlex.split(value)
     if not isinstance(value, list | tuple) or not value or not text(value[0]):
         raise ValueError("expected a program and its arguments, such as [sleep, '10']")
     return [text(item) for item in value]
+
+
+def _any_case(value: object) -> str:
+    return text(value).strip().lower()
 
 
 def _path(value: object) -> str:
@@ -181,7 +199,7 @@ def _path(value: object) -> str:
 
 
 def replicas(value: object) -> int | str:
-    if value == "every-node":
+    if _any_case(value) == "every-node":
         return "every-node"
     try:
         return whole(0, MAX_COUNT)(value)
@@ -210,6 +228,7 @@ def absent(value: object) -> bool:
 
 
 _STRING = {"type": "string"}
+_TEXT_OR_ZERO = {"type": ["string", "integer"], "minimum": 0, "maximum": 0}
 Name = Annotated[str, Kind(name, _SCALAR)]
 NodeName = Annotated[str, Kind(node_name, _SCALAR)]
 LabelKey = Annotated[str, Kind(_label_key, _STRING)]
@@ -229,8 +248,5 @@ Offered = Annotated[dict[str, int], _amounts(round_up=False)]
 Ratios = Annotated[
     dict[str, Decimal], Kind(mapping(text, _ratio), _object_of({"type": ["number", "string"]}))
 ]
-Duration = Annotated[
-    float,
-    Kind(lambda v: quantities.parse_duration(text(v)), _STRING),
-]
-AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
+Duration = Annotated[float, Kind(lambda v: quantities.parse_duration(text(v)), _TEXT_OR_ZERO)]
+AnyCase = BeforeValidator(_any_case)

@@ -7,16 +7,17 @@ from typing import Any
 from pydantic import ValidationError
 
 from scheduler.model.document import Document, Path
-from scheduler.model.entries import Node, Pool, Sections, Service, Task, Volume, suggest
+from scheduler.model.entries import Node, Pool, Sections, Service, Task, Volume
 from scheduler.model.errors import InvalidInput
-from scheduler.model.fields import MAX_COUNT, Mistake, absent
-from scheduler.model.quantities import quote
+from scheduler.model.fields import MAX_COUNT, MAX_ENTRIES, Mistake, absent
+from scheduler.model.quantities import quote, suggest
 
 MAX_SHOWN = 20
 _CAUSES = {
     "missing": "is required",
     "model_type": "expected a mapping of keys to values",
     "list_type": "expected a list; start each entry with '- '",
+    "too_long": f"more than the limit of {MAX_ENTRIES} entries",
     "bool_parsing": "expected true or false",
     "bool_type": "expected true or false",
 }
@@ -44,7 +45,8 @@ class Manifest:
                 if (first := named.setdefault(entry.name, entry)) is not entry:
                     other, path = self._origins[id(first)]
                     cause = f"{quote(entry.name)} is already the name of {_field(path)}"
-                    raise self.mistake(entry, ("name",), f"{cause} in {other.where(path)}")
+                    cause += f" in {other.where(path)}" if other.source else ""
+                    raise self.mistake(entry, ("name",), cause)
 
 
 def parse(source: "Manifest | Mapping[str, Any]") -> Manifest:
@@ -85,8 +87,14 @@ def _explain(document: Document, error: Any) -> str:
 
 
 def _field(path: Path) -> str:
-    parts = (f"[{part}]" if isinstance(part, int) else f".{quote(part)[1:-1]}" for part in path)
-    return "".join(parts).removeprefix(".")
+    return "".join(map(_step, path)).removeprefix(".")
+
+
+def _step(part: str | int) -> str:
+    if isinstance(part, int):
+        return f"[{part}]"
+    key, equals, _ = part.partition("=")  # NAME=secret, mistaken for a key
+    return "." + quote(key + ("=..." if equals else ""))[1:-1]
 
 
 def _describe(document: Document, path: Path, cause: str) -> str:

@@ -5,6 +5,7 @@ CPU is stored in millicores, memory and disk in bytes, and any other resource as
 
 import math
 import re
+from collections.abc import Iterable
 from decimal import Decimal
 from fractions import Fraction
 from functools import lru_cache
@@ -31,6 +32,14 @@ def quote(value: object) -> str:
     return repr(text if len(text) <= 60 else text[:57] + "...")
 
 
+def suggest(word: str, known: Iterable[str]) -> str:
+    """The end of a message about a misspelt word, or nothing."""
+    from difflib import get_close_matches
+
+    matches = get_close_matches(word[:100].lower(), list(known), n=1)
+    return f"; did you mean {quote(matches[0])}?" if matches else ""
+
+
 @lru_cache(maxsize=4096)
 def parse_amount(resource: str, text: str, round_up: bool = True) -> int:
     """Requests round up and capacities down, so that rounding never overbooks."""
@@ -49,9 +58,10 @@ def parse_amount(resource: str, text: str, round_up: bool = True) -> int:
     elif resource in BASIC:
         number *= _unit_size(digits, unit) if number or unit else 0
     elif unit or number.denominator != 1:
+        hint = suggest(resource, BASIC) or " (only cpu, memory and disk take units)"
         raise ValueError(
-            f"{quote(text)} is not a whole number, and {quote(resource)} is a counted resource "
-            "(only cpu, memory and disk take units)"
+            f"{quote(text)} is not a whole number, and {quote(resource)} is a counted resource"
+            + hint
         )
     if number > MAX_AMOUNT:
         raise ValueError(f"{quote(text)} is more than the limit of {MAX_AMOUNT:,} units")
@@ -61,6 +71,9 @@ def parse_amount(resource: str, text: str, round_up: bool = True) -> int:
 def _unit_size(digits: str, unit: str) -> int:
     if size := _BYTES.get(unit.lower()):
         return size
+    if not unit and digits.isdigit() and int(digits) >= 10**6:  # evidently bytes
+        meant = format_amount("memory", int(digits))
+        raise ValueError(f"'{digits}' needs a unit; did you mean {meant}?")
     if not unit:
         raise ValueError(f"'{digits}' needs a unit; did you mean {digits}Mi or {digits}Gi?")
     if (guess := f"{unit.upper()}i") in _BINARY:

@@ -47,8 +47,9 @@ _BY_SQLSTATE: dict[str, type[errors.BerthError]] = {
 _BEGIN = {
     "read": "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET LOCAL jit = off",
     # A client that is suspended half way must not keep replicas from its rows for long.
-    "write": """BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL jit = off; SET LOCAL lock_timeout
-                    = '15s';
+    "write": """BEGIN ISOLATION LEVEL READ COMMITTED;
+                SET LOCAL jit = off;
+                SET LOCAL lock_timeout = '15s';
                 SET LOCAL idle_in_transaction_session_timeout = '120s'""",
 }
 _MISSING_SCHEMA = ("3F000", "42P01")
@@ -72,6 +73,8 @@ def connect(url: str, name: str, *, writable: bool = False) -> Connection:
         settings.setdefault("target_session_attrs", "read-write")
     try:
         return psycopg.connect(autocommit=True, prepare_threshold=None, **settings)
+    except UnicodeError:  # from the resolver
+        raise errors.InvalidInput("the database URL's host is not a host name") from None
     except psycopg.Error as error:
         cause = _first_line(error).removeprefix("connection failed: ")
         raise errors.Unavailable(
@@ -88,6 +91,8 @@ def _first_line(error: psycopg.Error) -> str:
 def translated() -> Iterator[None]:
     try:
         yield
+    except UnicodeEncodeError as error:  # how Python keeps an argument's stray bytes
+        raise errors.InvalidInput(f"an argument is not valid {error.encoding} text") from None
     except psycopg.Error as error:
         cause = _first_line(error)
         if error.sqlstate in _MISSING_SCHEMA:
@@ -109,21 +114,27 @@ def transaction(
 ) -> Iterator[None]:
     """On a caller's connection this is a savepoint, and the caller's settings are left alone."""
     if joined:
-        if not conn.autocommit and conn.info.transaction_status == TransactionStatus.IDLE:
+        if conn.info.transaction_status == TransactionStatus.INERROR:
+            raise errors.Refused("your transaction has already failed; roll it back first")
+        if not conn.autocommit and not in_transaction(conn):
             rows(conn, "SELECT")  # begins it; psycopg would commit one that it began for us
         with conn.transaction():
             yield
     elif kind == "statement":
         yield
     else:
-        Script(conn).add(_BEGIN[kind]).run()
         try:
+            Script(conn).add(_BEGIN[kind]).run()
             yield
         except BaseException:
             with suppress(psycopg.Error):
                 conn.rollback()
             raise
         conn.commit()
+
+
+def in_transaction(conn: Connection) -> bool:
+    return conn.info.transaction_status in (TransactionStatus.INTRANS, TransactionStatus.INERROR)
 
 
 def require_schema(conn: Connection) -> None:

@@ -34,15 +34,16 @@ class Found(Struct):
 def _select(conn: Connection, where: str, *args: object) -> list[Found]:
     query = f"""
         SELECT DISTINCT ON (number) id, berth.task_key(id, created_at) AS key, name,
-               workload_id AS workload,
-               number, generation, revision, status, desired, node, pool, service,
-               coalesce(rules ? 'gang', false) AS gang
+               workload_id AS workload, number, generation, revision, status, desired, node, pool,
+               service, coalesce(rules ? 'gang', false) AS gang
         FROM berth.task WHERE {where} ORDER BY number, generation DESC"""
     return fetch(conn, Found, query, *args)
 
 
-def workload_id(conn: Connection, name: str) -> int | None:
-    id: int | None = value(conn, "SELECT id FROM berth.workload WHERE name = %s", name)
+def removable_workload(conn: Connection, name: str) -> int | None:
+    """The ID of the workload of this name, unless that is a service which still stands."""
+    query = "SELECT id FROM berth.workload WHERE name = %s AND (disposable OR NOT service)"
+    id: int | None = value(conn, query, name)
     return id
 
 
@@ -89,14 +90,33 @@ def create(conn: Connection, spans: Sequence[object]) -> None:
     rows(conn, "SELECT berth.create_tasks(%s)", encode(spans))
 
 
-def remove(conn: Connection, workload: int, numbers: Sequence[int] | None) -> None:
-    """Delete the ended tasks of some slots, or of all; and the workload if none is left."""
-    query = """SELECT berth.purge(ARRAY(
-                   SELECT id FROM berth.task WHERE workload_id = %(id)s
-                     AND coalesce(number = ANY (%(numbers)s::int4[]), true)),
+def remove(conn: Connection, tasks: Sequence[Found]) -> None:
+    """Delete ended tasks with the earlier IDs of their names; and the workload if none is left."""
+    query = """SELECT berth.purge(
+                   ARRAY(SELECT old.id FROM berth.task t JOIN berth.task old
+                             USING (workload_id, number)
+                         WHERE t.id = ANY (%s::int8[]) AND old.generation <= t.generation),
                    ARRAY(SELECT id FROM berth.workload
-                       WHERE id = %(id)s AND (disposable OR NOT service)))"""
-    rows(conn, query, id=workload, numbers=numbers)
+                         WHERE id = %s AND (disposable OR NOT service)))"""
+    rows(conn, query, array(task.id for task in tasks), tasks[0].workload)
+
+
+def remove_workload(conn: Connection, id: int) -> None:
+    query = """SELECT berth.purge(ARRAY(SELECT id FROM berth.task WHERE workload_id = %(id)s),
+                                  ARRAY[%(id)s]::int8[])"""
+    rows(conn, query, id=id)
+
+
+def missing_reference(conn: Connection, task: Found) -> str | None:
+    """The pool or a volume of an ended task, if that has been removed since."""
+    query = """SELECT 'pool ' || pool FROM berth.task t
+               WHERE id = %(id)s AND NOT EXISTS (SELECT FROM berth.pool WHERE name = t.pool)
+               UNION ALL
+               SELECT 'volume ' || v
+               FROM berth.task, jsonb_array_elements_text(rules -> 'volumes') v
+               WHERE id = %(id)s AND NOT EXISTS (SELECT FROM berth.volume WHERE name = v)"""
+    missing: str | None = value(conn, query, id=task.id)
+    return missing
 
 
 def may_run_again(conn: Connection, task: Found) -> bool:
@@ -113,8 +133,8 @@ def is_awaiting_room(conn: Connection, task: Found) -> bool:
 
 
 def moves_under_way(conn: Connection, pool: str) -> int:
-    query = """SELECT count(*) FROM berth.task WHERE move_to IS NOT NULL AND node_id IS NOT NULL
-                      AND pool = %s"""
+    query = """SELECT count(*) FROM berth.task
+               WHERE move_to IS NOT NULL AND node_id IS NOT NULL AND pool = %s"""
     return int(value(conn, query, pool))
 
 
