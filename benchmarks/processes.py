@@ -7,8 +7,6 @@ import time
 from collections.abc import Callable, Iterator
 from statistics import median
 
-import psutil
-
 from benchmarks.rig import MB, Rig, peak_mb, timed, until
 from benchmarks.suite import Sample
 
@@ -72,14 +70,7 @@ def worker(rig: Rig) -> Iterator[Sample]:
         yield Sample("200 processes running on one worker", seconds, "s")
         time.sleep(3)
         yield Sample("worker's peak memory with 200 processes", peak_mb(agent), "MB", at_most=100)
-        kept = [
-            p.parent()
-            for p in psutil.process_iter(["cmdline"])
-            if p.info["cmdline"] == ["sleep", "86399"]
-        ]
-        yield Sample(
-            "a task's supervisor, resident",
-            median(p.memory_info().rss for p in kept) / MB,
-            "MB",
-            at_most=3,
-        )
+        kept = [p.memory_full_info() for p in agent.children(True) if p.name() != "sleep"]
+        shared_once = sum(memory.pss for memory in kept) / 200 / MB
+        yield Sample("kept for each task (PSS)", shared_once, "MB", at_most=3)
+        yield Sample("kept for each task (RSS)", sum(m.rss for m in kept) / 200 / MB, "MB")

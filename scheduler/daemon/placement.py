@@ -118,7 +118,7 @@ class Placer:
         # Most releases make room for the first shape or two; look at more only while needed.
         self._width = min(1024, self._width * 2) if work.shapes_left else max(4, self._width // 2)
         work.plan()
-        reviewing = not work.groups and self.next_review() <= began
+        reviewing = not (work.groups or work.shapes_left) and self.next_review() <= began
         if reviewing:
             work.review(self._next_slice(), self._reword)
         result = rounds.commit(conn, mirror.snapshot, work.writes, self.settings.actor)
@@ -197,18 +197,16 @@ class Placement:
     def run_once(self, conn: Connection, heard: set[str]) -> float:
         now = time.monotonic()
         for pool in heard:
-            if pool in self._placers:
-                self._placers[pool].due = 0
+            if placer := self._placers.get(pool):
+                placer.due = min(placer.due, now)
             else:
                 self._poll_due = 0
-        # The most overdue pool has one round, so that a busy one does not keep the others waiting.
+        # One step of what is most overdue, so that a busy pool keeps nothing else waiting.
         placer = min(self._placers.values(), key=self._due, default=None)
-        if self._poll_due <= now and not (
-            heard and placer and placer.due == 0 and self._poll_due > now - 1
-        ):
-            self._poll(conn)
-        elif placer and self._due(placer) <= now:
+        if placer and self._due(placer) <= min(now, self._poll_due):
             placer.step(conn)
+        elif self._poll_due <= now:
+            self._poll(conn)
         return min([self._poll_due, *map(self._due, self._placers.values())]) - time.monotonic()
 
     def start_over(self) -> None:
