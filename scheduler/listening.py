@@ -14,7 +14,10 @@ def listen(address: tuple[str, int], what: str) -> socket.socket:
     family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
     try:
         bound = socket.getaddrinfo(*address, family, socket.SOCK_STREAM)[0][4]
-        return socket.create_server(bound, family=family)
+        listener = socket.create_server(bound, family=family)
+        # Inherited by each connection, whose body would otherwise trail its headers by 40 ms.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        return listener
     except (socket.gaierror, UnicodeError):
         cause = "there is no such host"
     except OSError as error:

@@ -8,6 +8,8 @@ from scheduler.model.results import Event, Explanation, Listing, Load, Node, Ser
 from scheduler.store import audit, browsing, events, overview, tasks
 from scheduler.store.events import Page
 
+MOST_HALTED = 5  # named in warnings; one bad image can halt every service
+
 
 class Observing(Session):
     @reads
@@ -148,11 +150,25 @@ class Observing(Session):
         task: str | int | None = None,
         node: str | None = None,
         type: str | None = None,
+        workload: str | None = None,
+        before: int | None = None,
         limit: int | None = None,
     ) -> Page:
-        """Events, and a `cursor` to give as `after` for those that commit from now on."""
+        """Events, and a `cursor` to give as `after` for those that commit from now on.
+
+        `workload` selects its own events, not its tasks'. `before` is an event's ID.
+        """
         ids = None if task is None else tasks.history(self._conn, task)
-        return events.read(self._conn, after=after, limit=limit, task_ids=ids, node=node, type=type)
+        return events.read(
+            self._conn,
+            after=after,
+            limit=limit,
+            task_ids=ids,
+            node=node,
+            type=type,
+            workload=workload,
+            before=before,
+        )
 
     @reads
     def check(self) -> list[str]:
@@ -172,6 +188,8 @@ def _warnings(status: Status, neglected: int, first: str | None) -> Iterator[str
         yield f"no worker has taken up {neglected} task(s) with a command or image, such as {first}"
     if lost := status.tasks.get("lost"):
         yield f"{lost} task(s) are lost, and wait for their node or for `berth node remove`"
-    for service in status.rollouts:
-        if service.rollout == "halted":
-            yield f"the rollout of {service.service} has halted: {service.rollout_reason}"
+    halted = [service for service in status.rollouts if service.rollout == "halted"]
+    for service in halted[:MOST_HALTED]:
+        yield f"the rollout of {service.service} has halted: {service.rollout_reason}"
+    if more := len(halted[MOST_HALTED:]):
+        yield f"{more} more rollout(s) have halted; see `berth service list`"

@@ -78,6 +78,7 @@ class Service(Struct):
     revision: int
     rollout: str
     rollout_reason: str | None
+    updated: int  # ready, and at this revision
 
 
 class Endpoint(Struct):

@@ -42,6 +42,8 @@ def tasks(
     conn: Connection, search: str | None, limit: int, offset: int, **tests: object
 ) -> Listing[Task]:
     where = _where("task", search, **tests)
+    if tests.get("workload"):
+        where += f" AND {overview.OF_WORKLOAD}"
     given = tests | {"search": search, "limit": limit, "offset": offset}
     return _page(conn, Task, "berth.tasks", "task_id", where, "task_id DESC", **given)
 

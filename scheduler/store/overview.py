@@ -8,6 +8,8 @@ from scheduler.store.connection import Connection, encode, fetch, rows, value
 
 ALIVE = "last_seen_at > now() - interval '3 seconds'"  # a replica signs in twice a second
 MOST_REASONS = 200
+# An index leads to a workload's tasks from its ID, and none from its name.
+OF_WORKLOAD = "workload_id = (SELECT id FROM berth.workload WHERE name = %(workload)s)"
 
 
 def matching(**tests: object) -> str:
@@ -34,7 +36,7 @@ def tasks(
     if ids is not None:
         where += " AND task_id = ANY (%(ids)s::int8[])"
     if workload is not None:
-        where += " AND workload_id = (SELECT id FROM berth.workload WHERE name = %(workload)s)"
+        where += f" AND {OF_WORKLOAD}"
     query = f"""SELECT {_columns(results.Task)} FROM berth.tasks WHERE {where}
                 ORDER BY task_id LIMIT %(limit)s OFFSET %(offset)s"""
     return fetch(

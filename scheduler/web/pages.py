@@ -68,7 +68,7 @@ def service(client: Client, query: Query, name: str) -> Context:
         "service": found,
         "tasks": client.task_page(workload=name, limit=query.size, offset=query.offset),
         "endpoints": Listing(endpoints[:HISTORY], len(endpoints)),
-        "events": _history(client, HISTORY, task=name),
+        "events": _history(client, HISTORY, workload=name),
     }
 
 
@@ -120,6 +120,7 @@ def events(client: Client, query: Query) -> Context:
         type=query.text("type"),
         task=query.text("task"),
         node=query.text("node"),
+        before=query.number("before"),
     )
     return {"events": found[: query.size], "more": len(found) > query.size}
 

@@ -13,6 +13,7 @@ from scheduler.options import printable
 from scheduler.web.query import link
 
 SHADES = 5  # as in the style sheet
+_UNITS = ("B", "Ki", "Mi", "Gi", "Ti", "Pi")
 _TONES = {
     "good": ("running", "ready", "succeeded", "complete", "returned", "recovered"),
     "busy": ("assigned", "creating", "starting", "stopping", "updating", "moving"),
@@ -42,6 +43,19 @@ def _cell(load: Load) -> str:
     return "over" if load.share > 1 else f"h{math.ceil(load.share * SHADES)}"
 
 
+def _usage(resource: str, reserved: int, ceiling: int) -> tuple[str, str]:
+    """Both amounts in one unit, so that they compare at a glance."""
+    size, unit = 1000 if resource == "cpu" else 1, ""
+    if resource in ("memory", "disk"):
+        power = min((max(reserved, ceiling, 1).bit_length() - 1) // 10, len(_UNITS) - 1)
+        size, unit = 1024**power, f" {_UNITS[power]}"
+    part, whole = (
+        f"{x:.2g}" if x < 1 else f"{x:,.1f}".removesuffix(".0")
+        for x in (reserved / size, ceiling / size)
+    )
+    return "<0.01" if 0 < reserved < size / 100 else part, whole + unit
+
+
 def _percent(share: float) -> str:
     """0% and 100% mean exactly that."""
     return f"{min(max(share, 0.01), 0.99) if 0 < share < 1 else share:.0%}"
@@ -56,7 +70,9 @@ templates = Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-templates.globals.update(link=link, amount=approximate, STATUSES=[str(s) for s in Status])
+templates.globals.update(
+    link=link, amount=approximate, amounts=_usage, STATUSES=[str(s) for s in Status]
+)
 templates.filters.update(
     age=lambda time: age((datetime.now(UTC) - time).total_seconds()),
     utc=lambda time: f"{time.astimezone(UTC):%Y-%m-%d %H:%M:%S}",

@@ -1,24 +1,25 @@
 -- The public interface in psql. No view shows `env`. Columns may be added, but only at the end.
 
+-- No subquery runs for each row, and a function only for tasks with devices: either would make a
+-- full read several times slower, and look dear enough for the server to compile it first.
 CREATE OR REPLACE VIEW berth.tasks AS
 SELECT t.id AS task_id, t.name AS task, split_part(t.name, '.', 1) AS workload, t.desired, t.status,
        t.node, t.exit_code,
-       berth.reason(t.reason, t.status, t.pool
-           = ANY (ARRAY(SELECT name FROM berth.pool WHERE paused)),
-           CASE WHEN t.parked_as IS NOT NULL THEN
-               (SELECT reason FROM berth.waiting WHERE key = t.parked_as) END) AS reason,
+       berth.reason(t.reason, t.status, p.paused, w.reason) AS reason,
        t.created_at, t.assigned_at, t.updated_at, t.pool, t.priority, t.revision, t.ready,
        t.cpu AS cpu_millis, t.memory AS memory_bytes, t.disk AS disk_bytes,
        coalesce(t.counted, '{}') AS resources,
-       coalesce(berth.ports(t.claims), '{}') AS ports,
-       coalesce(berth.devices(t.claims), '{}') AS devices,
+       coalesce(CASE WHEN t.counted ? 'gpu' THEN berth.ports(t.claims) ELSE t.claims END, '{}')
+           AS ports,
+       coalesce(CASE WHEN t.counted ? 'gpu' THEN berth.devices(t.claims) END, '{}') AS devices,
        t.node_id IS NOT NULL AS holding, t.workload_id
-FROM berth.task t;
+FROM berth.task t
+LEFT JOIN berth.pool p ON p.name = t.pool
+LEFT JOIN berth.waiting w ON w.key = t.parked_as;
 
 CREATE OR REPLACE VIEW berth.assignments AS
 SELECT task_id, task, workload, node, status, cpu_millis, memory_bytes, disk_bytes, resources,
-       ports,
-       assigned_at, devices, desired, ready
+       ports, assigned_at, devices, desired, ready
 FROM berth.tasks WHERE holding;
 
 CREATE OR REPLACE VIEW berth.pending AS
@@ -36,12 +37,13 @@ FROM berth.node n LEFT JOIN berth.agent a ON a.node = n.name;
 
 CREATE OR REPLACE VIEW berth.services AS
 SELECT w.name AS service, coalesce(w.replicas, t.slots) AS replicas, t.running, t.pending,
-       w.revision,
-       w.rollout, w.rollout_reason, t.ready, w.replicas IS NULL AS every_node
+       w.revision, w.rollout, w.rollout_reason, t.ready, w.replicas IS NULL AS every_node,
+       t.updated
 FROM berth.workload w, LATERAL (
     SELECT count(DISTINCT number)::integer AS slots,
            count(*) FILTER (WHERE status = 'running' OR ready) AS running,
            count(*) FILTER (WHERE ready) AS ready,
+           count(*) FILTER (WHERE ready AND revision = w.revision) AS updated,
            count(*) FILTER (WHERE status = 'pending') AS pending
     FROM berth.task WHERE workload_id = w.id AND ended_at IS NULL AND desired <> 'terminated') t
 WHERE w.service AND NOT w.disposable;
