@@ -6,7 +6,7 @@ from scheduler.client.manifests import PATIENCE
 from scheduler.client.session import Session, reads, statement, writes
 from scheduler.model.errors import InvalidInput, NotFound, Refused, Unavailable
 from scheduler.model.quantities import quote
-from scheduler.model.results import Displaced, Drain, Node, Pool, Rebalance, Volume
+from scheduler.model.results import Drain, Node, Pool, Rebalance, Volume
 from scheduler.store import agents, events, fleet, overview, tasks
 
 
@@ -40,8 +40,11 @@ class Fleet(Session):
 
         What is still there after `deadline` seconds is terminated.
         """
-        if not dry_run:
-            self._set_status(name, "draining", deadline)
+        if dry_run:
+            state = self._drain_state(name)[0]
+            state.timed |= deadline is not None
+            return state
+        self._set_status(name, "draining", deadline)
         return self._drain_state(name)[0]
 
     def wait_for_drain(
@@ -53,10 +56,10 @@ class Fleet(Session):
             state, draining, alive = self._drain_state(name)
             if on_progress:
                 on_progress(state)
-            if not state.moving and not (state.blocked and state.timed):
-                break
             if not draining:
                 raise Refused(f"node {name} is no longer draining")
+            if not state.moving and not (state.blocked and state.timed):
+                break
             attended = waited if alive else attended
             if waited - attended > PATIENCE:
                 raise Unavailable("no scheduler replica is running; the drain goes on once one is")
@@ -64,48 +67,16 @@ class Fleet(Session):
 
     @reads
     def _drain_state(self, name: str) -> tuple[Drain, bool, bool]:
-        from msgspec.structs import replace
-
-        from scheduler.planner import explain
-        from scheduler.planner.placement import place, queue
-        from scheduler.planner.records import Group
+        """Also whether the node is draining, and whether a replica is there to see to it."""
+        from scheduler.planner.draining import forecast
         from scheduler.store import pools
 
-        node = fleet.node(self._conn, name)
-        state, snapshot = (
-            Drain(name, node["timed"], [], []),
-            pools.snapshot(self._conn, node["pool"]),
+        conn = self._conn
+        node, tenants = fleet.occupancy(conn, name)
+        state = forecast(
+            node, tenants, lambda pool: (pools.snapshot(conn, pool), pools.Occupants(conn, pool))
         )
-        here = snapshot.nodes[snapshot.position[node["id"]]]
-        snapshot.update([replace(here, status="draining", version=here.version + 1)])
-        for task in fleet.tenants(self._conn, node["id"]):
-            why, moves = "", False
-            if task.leaving or task.everywhere:
-                why, moves = (
-                    "its node is silent" if node["silent"] else "it is ending",
-                    not node["silent"],
-                )
-            elif not task.service:
-                why = "a one-off task is not run twice; let it end, or terminate it"
-            elif task.shape.node or task.shape.volumes:
-                why = (
-                    "it is pinned here"
-                    if task.shape.node
-                    else f"volume {task.shape.volumes[0][0]} is here"
-                )
-            elif task.successor_on:
-                why, moves = f"its replacement is starting on {task.successor_on}", True
-            else:
-                (run,) = queue(snapshot, [Group(task.workload, task.name, task.shape, [0], [1])])
-                placed = place(snapshot, run)
-                moves = bool(placed)
-                why = (
-                    f"to {snapshot.nodes[placed.at[0]].name}"
-                    if placed
-                    else explain.reason(snapshot, run.shape)
-                )
-            (state.moving if moves else state.blocked).append(Displaced(task.name, name, why))
-        return state, node["status"] == "draining", bool(overview.replicas(self._conn))
+        return state, node.status == "draining", bool(overview.replicas(conn))
 
     @writes
     def remove_node(self, name: str, *, force: bool = False) -> list[str]:

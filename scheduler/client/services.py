@@ -60,13 +60,14 @@ class Services(Session):
     @writes
     def rollback_service(self, name: str) -> Service:
         """Return to the revision before; doing it again goes forward."""
-        from scheduler.planner.members import Rollout
+        from scheduler.planner.changes import way_back
         from scheduler.store import workloads
 
         with self._changing(name, "service.rolled-back") as known:
-            if known.previous is None:
+            if not (rollout := way_back(known)):
                 raise Refused(f"{name} has no earlier revision to return to")
-            rollout = Rollout("rolling-back", known.previous, known.revision, "asked for")
+            if gone := workloads.missing(self._conn, known.id, rollout.revision):
+                raise Refused(f"revision {rollout.revision} of {name} needs {gone}, which is gone")
             workloads.start_rollouts(self._conn, {known.id: rollout}, self._actor)
         return self.service(name)
 
@@ -76,10 +77,11 @@ class Services(Session):
         from scheduler.store import workloads
 
         with self._changing(name, "service.removed") as known:
-            workloads.resize(self._conn, known.id, 0, removed=True)
+            workloads.retire(self._conn, known.id)
 
     @contextmanager
     def _changing(self, name: str, event: str, **detail: object) -> Iterator[KnownWorkload]:
+        """Hold the service while the caller changes it, then take the first step."""
         from scheduler.store import declarations, workloads
 
         found = declarations.workloads(self._conn, [name], lock=True)

@@ -18,6 +18,16 @@ OUTAGE_PAUSE = 10.0  # between nodes given up: most likely the network failed, a
 MOST_AT_ONCE = 100
 
 
+def is_outage(state: upkeep.Quiet) -> bool:
+    """Workers cross the timeout one by one, so those half way there count as well.
+
+    Nodes that were given up earlier start no outage, but giving some up does not end one.
+    """
+    earlier = 0 if state.outage else state.lost
+    workers, quiet = state.workers - earlier, state.quiet - earlier
+    return workers >= OUTAGE_POOL_SIZE and 2 * quiet > workers
+
+
 class Liveness:
     name = "liveness"
     channel: str | None = None
@@ -36,7 +46,9 @@ class Liveness:
         require_schema(conn)
         now = upkeep.sign_in(conn, self._settings.name)
         since, last = self._watch or (now, now)
-        self._watch = since, _ = (since if abs(now - last) <= self._longest_gap else now), now
+        if abs(now - last) > self._longest_gap:
+            since = now
+        self._watch = since, now
         if ended := upkeep.end_frozen_peers(conn):
             log.warning("peer.frozen", connections_ended=ended)
         upkeep.expire(conn, self._settings.actor)
@@ -47,10 +59,10 @@ class Liveness:
 
     def _judge(self, conn: Connection, state: upkeep.Quiet, since: datetime) -> None:
         actor = self._settings.actor
-        # Workers cross the timeout one by one, so those half way there count as well.
-        outage = state.workers >= OUTAGE_POOL_SIZE and 2 * state.quiet > state.workers
-        if outage != state.outage:
-            upkeep.set_outage(conn, state, outage, actor)
+        if (outage := is_outage(state)) != state.outage:
+            # Workers come back one by one too: when most are back, the rest get a timeout more.
+            grace = 0 if outage else self._settings.node_timeout
+            upkeep.set_outage(conn, state, outage, grace, actor)
             event = "pool.outage" if outage else "pool.recovered"
             log.warning(event, pool=state.pool, silent=state.quiet, workers=state.workers)
         if state.overdue and (marked := upkeep.mark_silent(conn, state.overdue, since, actor)):

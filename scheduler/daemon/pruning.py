@@ -10,6 +10,7 @@ from scheduler.store.connection import Connection
 
 log = structlog.get_logger()
 LEFTOVERS_EVERY = 60.0
+BETWEEN_BATCHES = 0.05  # so that a backlog leaves most of the database's time to placement
 
 
 class Pruning:
@@ -30,6 +31,6 @@ class Pruning:
         if time.monotonic() >= self._leftovers_due:
             retention.prune_leftovers(conn)
             self.reset()
-        return (
-            0.05 if retention.BATCH in counts.values() else min(10.0, max(0.5, self._seconds / 4))
-        )
+        if retention.BATCH in counts.values():
+            return BETWEEN_BATCHES
+        return min(10.0, max(0.5, self._seconds / 4))

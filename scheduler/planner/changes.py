@@ -70,6 +70,11 @@ class KnownWorkload(Struct):
     current: Definition
     before: Definition | None  # of `previous`
 
+    @property
+    def whole(self) -> bool:
+        """Whether `revision` was rolled out to the end."""
+        return self.rollout in ("complete", "rolled-back")
+
 
 @dataclass
 class Existing:
@@ -104,8 +109,9 @@ def compare(manifest: Manifest, existing: Existing) -> Changes:
     _check_references(manifest, existing)
     changes = Changes()
 
-    def differs(kind: str, entry: entries.Entry, known: object, *ignored: str) -> bool:
-        stated = {key: value for key, value in vars(entry).items() if key not in ignored}
+    def differs(kind: str, entry: entries.Entry, known: object, optional: str = "") -> bool:
+        """`optional` is a field that stays as it is unless the entry states it."""
+        stated = {key: value for key, value in vars(entry).items() if value or key != optional}
         same = known is not None and all(getattr(known, k) == v for k, v in stated.items())
         same = same and getattr(known, "declared", True)
         action = "created" if known is None else "unchanged" if same else "changed"
@@ -116,10 +122,10 @@ def compare(manifest: Manifest, existing: Existing) -> Changes:
         if differs("pool", pool, existing.pools.get(name)):
             changes.pools.append(pool)
     for name, node in sorted(manifest.nodes.items()):
-        if differs("node", node, existing.nodes.get(name), "" if node.status else "status"):
+        if differs("node", node, existing.nodes.get(name), optional="status"):
             changes.nodes.append(node)
     for name, volume in sorted(manifest.volumes.items()):
-        if differs("volume", volume, existing.volumes.get(name), "" if volume.node else "node"):
+        if differs("volume", volume, existing.volumes.get(name), optional="node"):
             _check_volume(manifest, volume, existing.volumes.get(name))
             changes.volumes.append(volume)
     for name, entry in sorted(manifest.workloads.items()):
@@ -162,11 +168,19 @@ def created(entry: Workload) -> Change:
 
 def next_rollout(known: KnownWorkload, entry: Workload | None = None) -> Rollout:
     """The way back leads to the last revision that was rolled out whole."""
-    if known.rollout not in ("updating", "halted") or not known.previous:
+    if known.whole or not known.previous:
         return Rollout("updating", known.newest + 1, known.revision)
     if entry and known.before and known.before.matches(entry):  # taken back by hand
         return Rollout("updating", known.previous, None)
     return Rollout("updating", known.newest + 1, known.previous)
+
+
+def way_back(known: KnownWorkload) -> Rollout | None:
+    """A rollback can be undone by another, but not to a revision that was never whole."""
+    if known.previous is None:
+        return None
+    forward = known.revision if known.whole else None
+    return Rollout("rolling-back", known.previous, forward, "a rollback was asked for")
 
 
 def replicas(entry: Workload) -> int | None:

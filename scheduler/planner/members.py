@@ -8,12 +8,14 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from scheduler.model.lifecycle import ENDED, Desired, Status
 from scheduler.model.shape import Hints
 
 FIRST_BACKOFF = 0.5
 MAX_BACKOFF = 60.0
+SOONEST = 0.1  # retries that fall due this close together share one look
 STEADY_AFTER = 30.0  # a task that ran this long starts its backoff afresh
 AVOID_FOR = 600.0
 AVOID_AFTER = 2  # failures on one node; a single one is more often the workload's own
@@ -41,6 +43,8 @@ class Member(Struct, gc=False):
     age: float = 0.0
     ran_for: float = 0.0
     ended_ago: float = 0.0
+    unchanged_for: float = 0.0
+    refused: bool = False  # it is pending, and has been found to fit nowhere
 
     @property
     def ended(self) -> bool:
@@ -54,6 +58,20 @@ class Member(Struct, gc=False):
     def died(self) -> bool:
         """It ended unasked, and not for a fault of the node's."""
         return self.ended and self.desired == Desired.RUNNING and not self.requeue
+
+    @property
+    def lingers(self) -> bool:
+        """It has not ended, and will be heard of when it does; a lost one may never be."""
+        return not self.ended and self.status != Status.LOST
+
+    @property
+    def expected(self) -> bool:
+        """False for a replica that there never was room for: no rollout waits for that one."""
+        return self.node is not None or bool(self.hints.replaces)
+
+    @property
+    def unjudged(self) -> bool:
+        return self.status == Status.PENDING and not self.refused
 
 
 class NewTasks(Struct, frozen=True, omit_defaults=True):
@@ -83,21 +101,27 @@ class Decision:
     rollout: Rollout | None = None
     again: float | None = None  # look again in this many seconds, even if nothing changes
 
+    def add(self, new: NewTasks) -> None:
+        """Neighbours that are otherwise alike become one span."""
+        last = self.create[-1] if self.create else None
+        if last and last == replace(new, first=last.first, last=new.first - 1):
+            self.create[-1] = replace(last, last=new.last)
+        else:
+            self.create.append(new)
+
     def look_again(self, seconds: float) -> None:
         self.again = seconds if self.again is None else min(self.again, seconds)
 
     def due(self, failed: Member, attempt: int) -> bool:
         """Whether the backoff after a failure is over; if not, ask to be called when it is."""
         jitter = 1 - (failed.id * 2654435761 % 2**32) / 2**33  # the same on every replica
-        left = (
-            min(MAX_BACKOFF, FIRST_BACKOFF * 2 ** min(attempt - 1, 20)) * jitter - failed.ended_ago
-        )
-        if left > 0:
-            self.look_again(left)
+        pause = min(MAX_BACKOFF, FIRST_BACKOFF * 2.0 ** min(attempt - 1, 20))
+        if (left := pause * jitter - failed.ended_ago) > 0:
+            self.look_again(max(left, SOONEST))
         return left <= 0
 
 
-def slots(members: Iterable[Member]) -> dict[int, list[Member]]:
+def by_number(members: Iterable[Member]) -> dict[int, list[Member]]:
     result: dict[int, list[Member]] = {}
     for member in sorted(members, key=lambda m: (m.number, m.generation)):
         result.setdefault(member.number, []).append(member)

@@ -3,30 +3,33 @@
 Updates, drains, lost nodes and rebalancing are one mechanism. A task is *outdated*; its slot
 gets a successor; and it ends when the successor is ready, or sooner if the planner reports that
 it is all that keeps the successor from a node.
+
+A step is taken again after whatever it creates or ends, so each need only be safe, not complete.
 """
 
 from collections.abc import Mapping, Sequence
-from itertools import count
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from scheduler.model.lifecycle import Status
 from scheduler.model.quantities import format_duration
 from scheduler.model.shape import Hints, Shape, task_name
 from scheduler.planner.filters import suitable
 from scheduler.planner.members import (
+    SOONEST,
     STEADY_AFTER,
     Decision,
     Member,
     NewTasks,
     Rollout,
     avoided,
-    slots,
 )
+from scheduler.planner.slots import Slot, lay_out
 from scheduler.planner.snapshot import Snapshot
 
 UNDER_WAY = ("updating", "rolling-back")
+BUDGET_POLL = 5.0  # outside a rollout, a slot's first task becomes ready without telling anyone
+VERDICT_WITHIN = 5.0  # past a deadline, placement gets this long to say why a task waits
 
 
 class Policy(Struct, frozen=True):
@@ -39,8 +42,8 @@ class Policy(Struct, frozen=True):
 class Service(Struct, tag="service"):
     id: int
     name: str
-    pool: str
-    shape: Shape
+    pool: str  # of `target`,
+    shape: Shape  # as is this
     replicas: int | None  # None: one on every node
     policy: Policy
     revision: int
@@ -48,6 +51,11 @@ class Service(Struct, tag="service"):
     rollout: str = "complete"  # or updating, rolling-back, rolled-back, halted
     rollout_age: float = 0.0
     rollout_reason: str | None = None
+
+    @property
+    def target(self) -> int:
+        """The revision of new tasks. Once a rollout has halted, that is the one that worked."""
+        return self.previous if self.rollout == "halted" and self.previous else self.revision
 
 
 def hosts(snapshot: Snapshot, shape: Shape) -> dict[str, str]:
@@ -62,108 +70,123 @@ def reconcile_service(
     service: Service, members: Sequence[Member], nodes: Mapping[str, str]
 ) -> Decision:
     """`nodes` matters only to an every-node service: see `hosts`."""
-    if service.rollout in UNDER_WAY and (cause := _failure(service, members)):
-        # Nothing else now: the other revision may be meant for other nodes.
-        return Decision(rollout=_give_up(service, cause), again=0)
-    return _Step(service, members, nodes).decide()
+    step = _Step(service, members, nodes)
+    decision = step.decide()
+    if service.rollout not in UNDER_WAY:
+        return decision
+    if cause := _casualty(service, members):
+        return _give_up(service, cause)
+    if decision.create or decision.terminate:
+        decision.look_again(0)  # it is judged by what comes of this
+        return decision
+    if not (obstacle := step.obstacle()):
+        state = "complete" if service.rollout == "updating" else "rolled-back"
+        decision.rollout = Rollout(
+            state, service.revision, service.previous, service.rollout_reason
+        )
+        return decision
+    return _wait(service, members, decision, obstacle)
 
 
-def _stalled_for(service: Service, members: Sequence[Member]) -> float:
-    """A new task is made when the one before it succeeded, so its age measures progress."""
-    ages = (m.age for m in members if m.revision == service.revision and not m.attempt)
-    return min(service.rollout_age, min(ages, default=service.rollout_age))
+def _wait(
+    service: Service, members: Sequence[Member], decision: Decision, obstacle: str
+) -> Decision:
+    deadline = service.policy.deadline
+    left = deadline - _stalled_for(service, members)
+    # No word comes when placement finds no room, so ask, less often as time goes by.
+    unjudged = [m.unchanged_for for m in members if m.unjudged]
+    if left <= 0 and min(unjudged, default=VERDICT_WITHIN) >= VERDICT_WITHIN:
+        return _give_up(service, f"no progress for {format_duration(deadline)}: {obstacle}")
+    if left > 0:
+        decision.look_again(left)
+    if unjudged:
+        decision.look_again(max(SOONEST, min(unjudged) / 2))
+    return decision
 
 
-def _failure(service: Service, members: Sequence[Member]) -> str | None:
-    if service.rollout == "updating":
+def _casualty(service: Service, members: Sequence[Member]) -> str | None:
+    """A death fails a rollout, except one that has nowhere further back to go."""
+    if service.rollout == "updating" or service.previous:
         for m in members:
             if m.revision == service.revision and m.died and m.age <= service.rollout_age:
                 return f"{task_name(service.name, m.number)} {m.status}: {m.reason or 'it exited'}"
-    if _stalled_for(service, members) >= service.policy.deadline:
-        step = _Step(service, members, {})
-        if not step.finished():
-            return f"no progress within the deadline of {format_duration(service.policy.deadline)}"
     return None
 
 
-def _give_up(service: Service, cause: str) -> Rollout:
+def _stalled_for(service: Service, members: Sequence[Member]) -> float:
+    """Progress is any move of a new task that is not a retry, or of an old one on its way out."""
+    moves = (
+        m.unchanged_for if m.node else m.age
+        for m in members
+        if (not m.attempt if m.revision == service.revision else not m.live)
+    )
+    return min(service.rollout_age, min(moves, default=service.rollout_age))
+
+
+def _give_up(service: Service, cause: str) -> Decision:
+    """No task is touched yet: the other revision may be meant for other nodes."""
     cause = f"revision {service.revision} failed: {cause}"
-    if (
-        service.rollout == "updating"
-        and service.policy.on_failure == "rollback"
-        and service.previous
-    ):
-        return Rollout("rolling-back", service.previous, None, cause)
-    if service.rollout == "rolling-back" and service.rollout_reason:
-        cause = f"{service.rollout_reason}; then {cause}"
-    return Rollout("halted", service.revision, service.previous, cause)
+    rollout = Rollout("halted", service.revision, service.previous, cause)
+    if service.rollout == "rolling-back":
+        reason = f"{service.rollout_reason}; then {cause}"
+        rollout = Rollout("halted", service.revision, service.previous, reason)
+    elif service.policy.on_failure == "rollback" and service.previous:
+        rollout = Rollout("rolling-back", service.previous, None, cause)
+    return Decision(rollout=rollout, again=0)
 
 
 class _Step:
     def __init__(
         self, service: Service, members: Sequence[Member], nodes: Mapping[str, str]
     ) -> None:
-        self.service, self.members, self.nodes = service, members, nodes
-        self.slots = slots(members)
+        self.service, self.target = service, service.target
+        self.slots = lay_out(members, service.replicas, nodes)
         self.decision = Decision()
-        self.avoid = avoided(members)
-        self.halted = service.rollout == "halted"
-        # While halted, what is left alone stays as it is, and gaps are filled as before.
-        self.target = (self.halted and service.previous) or service.revision
+        # How another revision fared says nothing of the nodes, and would crowd this one together.
+        self.avoid = avoided([m for m in members if m.revision == self.target])
 
     def decide(self) -> Decision:
-        wanted = self._wanted()
-        for number in self.slots.keys() - wanted.keys():
-            for member in self._live(number):
-                self._end(member, "the service no longer has this replica")
-        for number in wanted:
-            self._settle(number)
-        spare = self.service.policy.max_unavailable - sum(map(self._unavailable, wanted))
-        for number in wanted:
-            spare -= self._stop_first(number, spare)
-        steps = self.service.policy.parallelism - sum(map(self._in_flight, wanted))
-        for number, pin in wanted.items():
-            steps -= self._succeed(number, pin, steps)
-        if self.service.rollout in UNDER_WAY:
-            self._follow_rollout()
+        policy = self.service.policy
+        for slot in self.slots:
+            self._end_unwanted(slot)
+            self._choose_between(slot)
+        active = [slot for slot in self.slots if slot.wanted and not slot.dormant]
+        spare = policy.max_unavailable - sum(slot.unavailable() for slot in active)
+        for slot in active:
+            spare -= self._stop_first(slot, spare)
+        steps = policy.parallelism - sum(map(self._in_flight, active))
+        for slot in active:
+            if self._needs_task(slot, steps):
+                steps -= any(member.lingers for member in slot.live)
+                self._create(slot)
         return self.decision
 
-    def finished(self) -> bool:
-        stale = any(m.revision != self.target and self._lingers(m) for m in self.members)
-        return not (stale or self.decision.create or any(map(self._in_flight, self.slots)))
+    def obstacle(self) -> str | None:
+        """What a rollout that has nothing to do now is waiting for; None if it is over."""
+        for slot in self.slots:
+            waits = self._backing_off(slot) or any(member.unjudged for member in slot.live)
+            if not slot.dormant and (waits or self._in_flight(slot)):
+                return f"{task_name(self.service.name, slot.number)} {self._plight(slot)}"
+        return None
 
-    def _wanted(self) -> dict[int, str | None]:
-        """Each slot that should have a task, and the node that it is for, if any."""
-        if self.service.replicas is not None:
-            return dict.fromkeys(range(1, self.service.replicas + 1))
-        slot_of: dict[str, int] = {}
-        for number in sorted(self.slots, key=lambda number: not self._live(number)):
-            live = self._live(number)
-            member = (live or self.slots[number])[-1]
-            node = member.hints.node or member.node or ""
-            if self.nodes.get(node) in (("ready", "cordoned", "offline") if live else ("ready",)):
-                slot_of.setdefault(node, number)
-        busy = {*slot_of.values(), *filter(self._live, self.slots)}
-        unused = (number for number in count(1) if number not in busy)
-        for node in sorted(self.nodes.keys() - slot_of.keys()):
-            if self.nodes[node] == "ready":
-                slot_of[node] = next(unused)
-        return dict(sorted((number, node) for node, number in slot_of.items()))
+    def _plight(self, slot: Slot) -> str:
+        last = slot.members[-1]
+        if last.died:
+            return f"keeps failing: {last.reason or 'it exits'}"
+        if last.room_held and len(slot.live) > 1:
+            return "needs its predecessor's room, and max_unavailable does not allow that"
+        if last.status == Status.PENDING:
+            return f"is pending: {last.reason or 'it has not been looked at'}"
+        if last.live and not last.ready:
+            return f"is {last.status} on node {last.node}, and not ready"
+        return "has a task that is slow to end"
 
-    def _live(self, number: int) -> list[Member]:
-        ending = self.decision.terminate
-        return [m for m in self.slots.get(number, ()) if m.live and m.id not in ending]
-
-    def _end(self, member: Member, reason: str) -> None:
+    def _end(self, slot: Slot, member: Member, reason: str) -> None:
         self.decision.terminate[member.id] = reason
-
-    @staticmethod
-    def _lingers(member: Member) -> bool:
-        """It has a process that will be heard of; a lost one may never be."""
-        return not member.ended and member.status != Status.LOST
+        slot.live.remove(member)
 
     def _outdated(self, member: Member) -> str | None:
-        if member.revision != self.target and not self.halted:
+        if member.revision != self.target and self.service.rollout != "halted":
             return f"replaced by revision {self.target}"
         if self.service.replicas is None or member.rooted:
             return None  # it could only be replaced where it is
@@ -171,113 +194,125 @@ class _Step:
             return f"replaced, as node {member.node} is lost"
         if member.draining:
             return f"replaced, as node {member.node} is draining"
-        return member.move_to and f"moved to node {member.move_to}"
+        return f"moved to node {member.move_to}" if member.move_to else None
 
-    def _settle(self, number: int) -> None:
-        """End whichever of a slot's tasks is no longer needed."""
-        live = self._live(number)
-        for member in live:
-            if member.node is None and member.revision != self.target:
-                self._end(member, f"cancelled, as revision {member.revision} is no longer wanted")
-            elif member.node is None and member.hints.node and self.service.replicas is not None:
-                self._watch_move(member, live[0])
-        if len(live := self._live(number)) < 2:
-            return
-        *older, new = live
-        unwanted = self._outdated(new) or (new.revision != self.target and "the rollout halted")
-        if unwanted and not (new.ready and all(map(self._outdated, older))):
-            self._end(new, unwanted)
-        elif new.node is None and not all(map(self._outdated, older)):
-            self._end(new, "cancelled, as its predecessor can stay")
-        elif new.node is not None:
-            for member in older:
-                if new.ready or not member.ready:
-                    self._end(member, self._outdated(member) or "replaced")
+    def _move_target(self, member: Member) -> str | None:
+        """Where rebalancing sends it, if nothing more pressing has come up since."""
+        pressed = member.revision != self.target or member.status == Status.LOST or member.draining
+        return None if pressed or self.service.replicas is None else member.move_to
 
-    def _watch_move(self, successor: Member, predecessor: Member) -> None:
-        """A task bound for one node must not wait for it for ever, or with its slot empty."""
-        left = self.service.policy.deadline - successor.age
-        if (
-            left > 0
-            and predecessor.move_to
-            and predecessor.status != Status.LOST
-            and not predecessor.draining
-        ):
+    def _end_unwanted(self, slot: Slot) -> None:
+        for member in [*slot.live]:
+            if not slot.wanted:
+                self._end(slot, member, "the service no longer has this replica")
+            elif member.node is None and (why := self._void(slot, member)):
+                self._end(slot, member, f"cancelled, as {why}")
+        if slot.live and self._move_target(slot.live[0]):
+            self._watch_move(slot)
+
+    def _void(self, slot: Slot, pending: Member) -> str | None:
+        """Why a task that has no node yet is no longer the one that its slot needs."""
+        first = slot.live[0]
+        if pending.revision != self.target:
+            return f"revision {pending.revision} is no longer wanted"
+        if slot.dormant:
+            return f"node {slot.host} takes no new tasks"
+        if first is not pending and not self._outdated(first):
+            return "its predecessor can stay"
+        if pending.hints.node != (slot.host or self._move_target(first)):
+            return "it was meant for another node"
+        if first is not pending and first.lingers and pending.hints.replaces != first.id:
+            return "its predecessor is back"  # and it may not ask for that one's room
+        return None
+
+    def _watch_move(self, slot: Slot) -> None:
+        """A move is a luxury: it is given up if its successor fails or finds no room in time."""
+        first, last = slot.live[0], slot.members[-1]
+        waiting = last in slot.live and last.node is None
+        left = self.service.policy.deadline - last.age
+        if waiting and left > 0:
             self.decision.look_again(left)
-        else:
-            self._end(successor, f"cancelled: the move to node {successor.hints.node} is given up")
-            self.decision.stay.append(predecessor.id)
+        elif waiting or (last.died and last.ended_ago < first.unchanged_for):
+            if waiting:
+                self._end(slot, last, f"cancelled, as node {first.move_to} has no room for it")
+            self.decision.stay.append(first.id)
 
-    def _expected(self, member: Member) -> bool:
-        """False for a task that never had room: the service is not waiting for that one."""
-        return member.node is not None or bool(member.hints.replaces)
+    def _choose_between(self, slot: Slot) -> None:
+        """Once a successor has a node, end whichever of the two is no longer needed."""
+        if len(slot.live) < 2 or slot.live[-1].node is None:
+            return
+        old, new = slot.live[0], slot.live[-1]
+        flaw = self._outdated(new) or (new.revision != self.target and "the rollout halted")
+        if flaw and not (new.ready and (self._outdated(old) or not old.ready)):
+            self._end(slot, new, flaw)
+        elif new.ready or not (old.ready or new.status == Status.LOST):
+            self._end(slot, old, self._outdated(old) or "replaced")
 
-    def _unavailable(self, number: int) -> bool:
-        live = self._live(number)
-        return not any(m.ready for m in live) and (not live or any(map(self._expected, live)))
-
-    def _stop_first(self, number: int, spare: int) -> bool:
-        """Returns whether this made a replica unavailable."""
-        live = self._live(number)
-        if len(live) < 2 or not live[-1].room_held or (live[0].ready and spare <= 0):
+    def _stop_first(self, slot: Slot, spare: int) -> bool:
+        """End a predecessor whose room is held for its successor. Returns whether it was ready."""
+        if len(slot.live) < 2 or not slot.live[-1].room_held:
             return False
-        self._end(live[0], f"{self._outdated(live[0]) or 'replaced'}, which needs its room")
-        return live[0].ready
+        old = slot.live[0]
+        if old.ready and spare <= 0:
+            if self.service.rollout == "complete":
+                self.decision.look_again(BUDGET_POLL)
+            return False
+        self._end(slot, old, f"{self._outdated(old)}, which needs its room")
+        return old.ready
 
-    def _in_flight(self, number: int) -> bool:
+    def _in_flight(self, slot: Slot) -> bool:
         """Whether a replacement in this slot has begun and is not over."""
-        slot, live = self.slots.get(number, []), self._live(number)
-        if sum(map(self._lingers, slot)) > 1 or (not live and any(map(self._lingers, slot))):
+        if slot.changing_hands():
             return True
-        if self.service.rollout not in UNDER_WAY or len(live) != 1:
+        if self.service.rollout not in UNDER_WAY or not slot.live:
             return False
-        (only,) = live
-        starting = not only.ready and only.status not in (Status.LOST, Status.STOPPED)
-        return starting and only.revision == self.target and self._expected(only)
+        new = slot.live[-1]
+        starting = not new.ready and new.status not in (Status.LOST, Status.STOPPED)
+        return starting and new.revision == self.target and new.expected
 
-    def _succeed(self, number: int, pin: str | None, steps: int) -> bool:
-        """Give the slot a new task if it needs one. Returns whether that is a step of a rollout."""
-        slot, live = self.slots.get(number, []), self._live(number)
-        if len(live) > 1 or (
-            live and (not self._outdated(live[0]) or live[0].id in self.decision.stay)
-        ):
-            return False
-        if live and live[0].ready and (steps <= 0 or self._in_flight(number)):
-            return False
-        attempt = 0
-        if slot and (last := slot[-1]).died and last.revision == self.target:
-            attempt = 1 if last.ran_for >= STEADY_AFTER else last.attempt + 1
-            if not self.decision.due(last, attempt):
-                return bool(live)
-        before = live or [m for m in slot if self._lingers(m) and m.node and not m.requeue]
-        replaces = before[-1].id if before and before[-1].status != Status.LOST else 0
-        if live and live[0].status != Status.LOST and not live[0].draining:
-            pin = pin or live[0].move_to
-        hints = Hints(pin, self.avoid, replaces)
-        generation = slot[-1].generation + 1 if slot else 0
-        new = NewTasks(
-            self.service.id,
-            self.target,
-            number,
-            number,
-            generation,
-            attempt,
-            None if hints == Hints() else hints,
-        )
-        created = self.decision.create
-        if created and created[-1] == replace(new, first=created[-1].first, last=number - 1):
-            new = replace(created.pop(), last=number)
-        created.append(new)
-        return bool(live)
+    def _backing_off(self, slot: Slot) -> bool:
+        vacant = not slot.live or (len(slot.live) == 1 and self._outdated(slot.live[0]))
+        return bool(slot.wanted and vacant and self._attempt(slot))
 
-    def _follow_rollout(self) -> None:
-        service = self.service
-        if self.finished() and self.decision.again is None:
-            state = "complete" if service.rollout == "updating" else "rolled-back"
-            self.decision.rollout = Rollout(
-                state, service.revision, service.previous, service.rollout_reason
+    def _needs_task(self, slot: Slot, steps: int) -> bool:
+        """Only replacing a task that serves takes one of the `steps`; any other need not wait."""
+        if len(slot.live) != 1:
+            return not slot.live
+        (only,) = slot.live
+        if not self._outdated(only) or only.id in self.decision.stay:
+            return False
+        return not only.ready or (steps > 0 and not slot.changing_hands())
+
+    def _attempt(self, slot: Slot) -> int:
+        """How many of the slot's tasks have just died in a row."""
+        if not slot.members or not (last := slot.members[-1]).died or last.revision != self.target:
+            return 0
+        return 1 if last.ran_for >= STEADY_AFTER else last.attempt + 1
+
+    def _create(self, slot: Slot) -> None:
+        attempt = self._attempt(slot)
+        if attempt and not self.decision.due(slot.members[-1], attempt):
+            return
+        pin = slot.host or (self._move_target(slot.live[0]) if slot.live else None)
+        hints = Hints(pin, () if pin else self.avoid, self._predecessor(slot))
+        self.decision.add(
+            NewTasks(
+                workload=self.service.id,
+                revision=self.target,
+                first=slot.number,
+                last=slot.number,
+                generation=slot.members[-1].generation + 1 if slot.members else 0,
+                attempt=attempt,
+                hints=None if hints == Hints() else hints,
             )
-        else:
-            left = service.policy.deadline - _stalled_for(service, self.members)
-            # What was just decided shows only in the next snapshot, and may be all that is left.
-            self.decision.look_again(0 if self.decision.create else max(left, 0.1))
+        )
+
+    def _predecessor(self, slot: Slot) -> int:
+        """The task whose room a new one may have; a lost or evicted one has none to give."""
+        if before := slot.live or [m for m in slot.members if m.lingers and m.node]:
+            return before[-1].id if before[-1].lingers and not before[-1].requeue else 0
+        # A replica that a rollout took away is still owed, whatever became of its successor.
+        if slot.members and self.service.rollout in UNDER_WAY:
+            last = slot.members[-1]
+            return last.hints.replaces if last.node is None or last.died else 0
+        return 0

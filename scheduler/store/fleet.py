@@ -1,35 +1,23 @@
 """What operators do to nodes, volumes and pools."""
 
-from msgspec import Struct
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, TypeVar
 
 from scheduler.model.errors import NotFound
 from scheduler.model.quantities import quote
-from scheduler.model.shape import Shape
 from scheduler.store.connection import Connection, Row, fetch, rows, value
 
+if TYPE_CHECKING:  # the planner brings NumPy, which most commands do without
+    from scheduler.planner.draining import Source, Tenant
 
-class Tenant(Struct):
-    """A task on a node that is being drained."""
-
-    name: str
-    workload: int
-    shape: Shape
-    service: bool
-    everywhere: bool
-    leaving: bool
-    successor_on: str | None
+T = TypeVar("T")
 
 
-def _one(found: list[Row], kind: str, name: str) -> Row:
+def _one(found: list[T], kind: str, name: str) -> T:
     if not found:
         raise NotFound(f"there is no {kind} {quote(name)}")
     return found[0]
-
-
-def node(conn: Connection, name: str) -> Row:
-    query = """SELECT id, pool, status, silent, drain_by IS NOT NULL AS timed FROM berth.node
-               WHERE name = %s"""
-    return _one(rows(conn, query, name), "node", name)
 
 
 def set_status(conn: Connection, name: str, status: str, deadline: float | None = None) -> bool:
@@ -40,24 +28,36 @@ def set_status(conn: Connection, name: str, status: str, deadline: float | None 
     return bool(value(conn, query, name=name, status=status, deadline=deadline))
 
 
-def tenants(conn: Connection, node_id: int) -> list[Tenant]:
+def occupancy(conn: Connection, name: str) -> tuple[Source, list[Tenant]]:
+    """A node and its tasks, as the forecast of a drain needs them."""
+    from scheduler.planner.draining import Source, Tenant
+
+    query = """SELECT id, name, status, silent, drain_by IS NOT NULL AS timed
+               FROM berth.node WHERE name = %s"""
+    node = _one(fetch(conn, Source, query, name), "node", name)
     query = """
-        SELECT t.name, w.id AS workload, r.shape, t.service, t.service
-               AND w.replicas IS NULL AS everywhere,
-               t.desired = 'terminated' AS leaving,
-               (SELECT max(node) FROM berth.task s
-                   WHERE (s.workload_id, s.number) = (t.workload_id, t.number)
-                  AND s.generation > t.generation AND s.node_id IS NOT NULL) AS successor_on
+        SELECT t.name, w.id AS workload, r.pool, r.shape, t.service,
+               t.service AND w.replicas IS NULL AS everywhere, t.desired = 'terminated' AS leaving,
+               s.successor_on, coalesce(s.failures, 0) AS failures
         FROM berth.task t JOIN berth.workload w ON w.id = t.workload_id
-        JOIN berth.revision r ON (r.workload_id, r.number) = (w.id, w.revision)
+        JOIN berth.revision r
+            ON r.workload_id = w.id AND r.number = berth.target(w.rollout, w.revision, w.previous)
+        LEFT JOIN LATERAL (
+            SELECT s.attempt + (s.ended_at IS NOT NULL AND s.desired = 'running')::int AS failures,
+                   CASE WHEN s.ended_at IS NULL AND s.desired <> 'terminated' THEN nullif(
+                       coalesce(s.node, (SELECT min(node) FROM berth.holds WHERE task_id = s.id)),
+                       t.node) END AS successor_on
+            FROM berth.task s
+            WHERE (s.workload_id, s.number) = (w.id, t.number) AND s.generation > t.generation
+            ORDER BY s.generation DESC LIMIT 1) s ON true
         WHERE t.node_id = %s ORDER BY t.id"""
-    return fetch(conn, Tenant, query, node_id)
+    return node, fetch(conn, Tenant, query, node.id)
 
 
 def lock_node(conn: Connection, name: str) -> Row:
     """Its agent, its tasks and its row; and then, what depends on it."""
     rows(conn, "SELECT node FROM berth.agent WHERE node = %s FOR UPDATE", name)
-    id = node(conn, name)["id"]
+    id = value(conn, "SELECT id FROM berth.node WHERE name = %s", name)
     rows(conn, "SELECT FROM berth.task WHERE node_id = %s ORDER BY id FOR UPDATE", id)
     rows(conn, "SELECT FROM berth.node WHERE id = %s FOR UPDATE", id)
     query = """SELECT id, berth.node_status(status, silent) AS status, tasks,
@@ -68,22 +68,12 @@ def lock_node(conn: Connection, name: str) -> Row:
 
 
 def remove_node(conn: Connection, id: int, name: str, actor: str) -> None:
-    rows(
-        conn,
-        """SELECT berth.desire(jsonb_agg(jsonb_build_object('id', id, 'reason',
-               'its node was removed')),
-                               'terminated', false, %s) FROM berth.task WHERE node_id = %s""",
-        actor,
-        id,
-    )
-    rows(
-        conn,
-        """SELECT berth.move(jsonb_agg(jsonb_build_object('id', id, 'old', status, 'new',
-               'terminated')),
-                             'operator', %s) FROM berth.task WHERE node_id = %s""",
-        actor,
-        id,
-    )
+    rows(conn, "SELECT berth.vacate(ARRAY[%s::int4], 'its node was removed', %s)", id, actor)
+    query = """SELECT berth.move(
+                   jsonb_agg(jsonb_build_object('id', id, 'old', status, 'new', 'terminated')),
+                   'operator', %s)
+               FROM berth.task WHERE node_id = %s"""
+    rows(conn, query, actor, id)
     query = """UPDATE berth.volume SET node = NULL, used = false, uid = DEFAULT WHERE node = %s
                RETURNING name"""
     if rows(conn, query, name):
@@ -109,7 +99,7 @@ def _first_user(conn: Connection, test: str, name: str) -> str | None:
                 SELECT 'service ' || w.name FROM berth.workload w
                 JOIN berth.revision r ON r.workload_id = w.id
                 WHERE w.service AND NOT w.disposable AND {test} AND (r.number = w.revision
-                    OR r.number = w.previous AND w.rollout IN ('updating', 'halted'))
+                    OR r.number = w.previous AND w.rollout NOT IN ('complete', 'rolled-back'))
                 LIMIT 1"""
     user: str | None = value(conn, query, name=name)
     return user

@@ -6,17 +6,18 @@ BATCH = 2000
 FEED_SECONDS = 120  # a replica that is further behind reads its pool anew
 
 # A named one-off workload stays when its tasks go, so that applying it again still does nothing.
+# A one-off task stays while a decision on it is due: its retry would go with it.
 _TASKS = """
     WITH old AS (
-        SELECT id, workload_id FROM berth.task t WHERE ended_at < now() - make_interval(secs => %s)
-          AND NOT EXISTS (SELECT FROM berth.attention
-              WHERE workload_id = t.workload_id AND NOT t.service
-                            AND number = t.number OFFSET 0)
+        SELECT id, workload_id FROM berth.task t
+        WHERE ended_at < now() - make_interval(secs => %s) AND (service OR NOT EXISTS (
+            SELECT FROM berth.attention
+            WHERE workload_id = t.workload_id AND (number = t.number OR t.rules ? 'gang') OFFSET 0))
         ORDER BY ended_at LIMIT %s)
     SELECT berth.purge(ARRAY(SELECT id FROM old), ARRAY(
-        SELECT id FROM berth.workload WHERE id = ANY (ARRAY(SELECT workload_id FROM old))
-               AND disposable
-        FOR UPDATE SKIP LOCKED))"""
+        SELECT id FROM berth.workload
+        WHERE id = ANY (ARRAY(SELECT workload_id FROM old)) AND disposable
+        ORDER BY id FOR UPDATE))"""
 _EVENTS = """
     WITH gone AS (
         DELETE FROM berth.event WHERE at < now() - make_interval(secs => %s)
@@ -47,12 +48,11 @@ _REPLICAS = "DELETE FROM berth.replica WHERE last_seen_at < now() - interval '10
 
 def _begin(conn: Connection) -> Script | None:
     """One replica prunes at a time; the others need not."""
-    turn = (
-        Script(conn).begin().add("SELECT pg_try_advisory_xact_lock(hashtext('berth prune'))").run()
-    )
-    if not turn:
-        Script(conn).commit()
-    return Script(conn) if turn else None
+    query = "SELECT pg_try_advisory_xact_lock(hashtext('berth prune'))"
+    if Script(conn).begin().add(query).run():
+        return Script(conn)
+    Script(conn).commit()
+    return None
 
 
 def prune_history(conn: Connection, seconds: float) -> dict[str, int]:

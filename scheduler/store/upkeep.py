@@ -11,14 +11,15 @@ REPLICA = "berth-scheduler"  # the application name of a replica's connections
 
 
 class Quiet(Struct):
-    """A pool's workers that have not been heard for half the timeout."""
+    """A pool's workers; those that have not been heard for half the timeout are *quiet*."""
 
     pool: str
-    workers: int  # all of them
+    outage: bool
+    workers: int
     quiet: int
+    lost: int  # those among the quiet whose tasks have been given up
     overdue: list[str]  # past the timeout, and not marked as silent yet
     silent: list[str]  # marked, but their tasks are not given up yet
-    outage: bool
 
 
 def sign_in(conn: Connection, name: str) -> datetime:
@@ -51,23 +52,23 @@ def quiet_pools(conn: Connection, quiet_since: datetime, silent_since: datetime)
     if not value(conn, any_news, silent_since):
         return []
     query = """
-        SELECT p.name AS pool, p.outage,
-               count(a.node) AS workers, count(*) FILTER (WHERE a.last_seen_at < %(quiet)s)
-                   AS quiet,
-               coalesce(array_agg(a.node) FILTER (WHERE a.last_seen_at < %(silent)s
-                   AND NOT n.silent), '{}') AS overdue,
-               coalesce(array_agg(a.node ORDER BY a.node) FILTER (WHERE n.silent AND NOT a.lost),
-                   '{}') AS silent
-        FROM berth.pool p LEFT JOIN (berth.node n
-            JOIN berth.agent a ON a.node = n.name AND a.last_seen_at IS NOT NULL)
+        SELECT p.name AS pool, p.outage, count(a.node) AS workers,
+               count(*) FILTER (WHERE a.last_seen_at < %(quiet)s) AS quiet,
+               count(*) FILTER (WHERE a.lost) AS lost,
+               coalesce(array_agg(a.node)
+                   FILTER (WHERE a.last_seen_at < %(silent)s AND NOT n.silent), '{}') AS overdue,
+               coalesce(array_agg(a.node ORDER BY a.node)
+                   FILTER (WHERE n.silent AND NOT a.lost), '{}') AS silent
+        FROM berth.pool p
+        LEFT JOIN (berth.node n JOIN berth.agent a ON a.node = n.name AND last_seen_at IS NOT NULL)
             ON n.pool = p.name
         GROUP BY p.name"""
     return fetch(conn, Quiet, query, quiet=quiet_since, silent=silent_since)
 
 
-_STILL_SILENT = """SELECT node FROM berth.agent WHERE node = ANY (%s) AND last_seen_at < %s
-                          AND NOT lost
-                   FOR NO KEY UPDATE SKIP LOCKED"""
+_STILL_SILENT = """
+    SELECT node FROM berth.agent WHERE node = ANY (%s) AND last_seen_at < %s AND NOT lost
+    FOR NO KEY UPDATE SKIP LOCKED"""
 
 
 def mark_silent(conn: Connection, nodes: Sequence[str], since: datetime, actor: str) -> int:
@@ -94,34 +95,37 @@ def give_up(
     """
     query = f"""
         WITH paced AS (
-            UPDATE berth.pool SET last_loss_at = now() WHERE name = %s
-              AND coalesce(last_loss_at, '-infinity') <= clock_timestamp()
-                  - make_interval(secs => %s)
+            UPDATE berth.pool SET last_loss_at = now()
+            WHERE name = %s AND coalesce(
+                last_loss_at + make_interval(secs => %s) <= clock_timestamp(), true)
             RETURNING name
         ), agents AS (
             UPDATE berth.agent SET lost = true
             WHERE node = ANY (ARRAY({_STILL_SILENT})) AND EXISTS (SELECT FROM paced)
               AND (SELECT silent FROM berth.node WHERE name = node)
-            RETURNING node)
-        SELECT cardinality(berth.move(jsonb_agg(jsonb_build_object(
-            'id', id, 'old', status, 'new', 'lost', 'reason', 'its node is silent')), 'scheduler',
-                %s))
-        FROM berth.task
-        WHERE node_id = ANY (ARRAY(SELECT id FROM berth.node
-            WHERE name IN (SELECT node FROM agents)))"""
+            RETURNING node
+        ), nodes AS (SELECT id FROM berth.node WHERE name IN (SELECT node FROM agents))
+        SELECT cardinality(berth.move(
+            jsonb_agg(jsonb_build_object(
+                'id', id, 'old', status, 'new', 'lost', 'reason', 'its node is silent')),
+            'scheduler', %s))
+        FROM berth.task WHERE node_id = ANY (ARRAY(SELECT id FROM nodes))"""
     return int(Script(conn).begin().add(query, pool, pause, list(nodes), since, actor).commit())
 
 
-def set_outage(conn: Connection, state: Quiet, outage: bool, actor: str) -> None:
+def set_outage(conn: Connection, state: Quiet, outage: bool, grace: float, actor: str) -> None:
+    """The pace of `give_up` starts anew, `grace` seconds from now."""
     query = """
-        WITH changed AS (UPDATE berth.pool SET outage = %s WHERE name = %s AND outage <> %s
-            RETURNING *)
+        WITH changed AS (
+            UPDATE berth.pool
+            SET outage = NOT outage, last_loss_at = now() + make_interval(secs => %s)
+            WHERE name = %s AND outage <> %s RETURNING *)
         INSERT INTO berth.event (type, actor, detail)
         SELECT CASE WHEN outage THEN 'pool.outage' ELSE 'pool.recovered' END, %s,
-               jsonb_build_object('pool', name, 'silent', %s, 'workers', %s) FROM changed"""
-    Script(conn).begin().add(
-        query, outage, state.pool, outage, actor, state.quiet, state.workers
-    ).commit()
+               jsonb_build_object('pool', name, 'silent', %s, 'workers', %s)
+        FROM changed"""
+    args = (grace, state.pool, outage, actor, state.quiet, state.workers)
+    Script(conn).begin().add(query, *args).commit()
 
 
 def expire(conn: Connection, actor: str) -> None:
@@ -134,15 +138,17 @@ def expire(conn: Connection, actor: str) -> None:
         WITH gone AS (DELETE FROM berth.hold WHERE expires_at < now() RETURNING task_id),
         requeued AS (
             UPDATE berth.task SET queued_at = now(), parked_as = NULL
-            WHERE id = ANY (ARRAY(SELECT task_id FROM gone)) AND status = 'pending'
-            RETURNING id, name, pool)
+            WHERE status = 'pending' AND id = ANY (ARRAY(
+                SELECT task_id FROM gone
+                UNION ALL  -- a gang is read as one group only while its members' rows are alike
+                SELECT member.id FROM gone JOIN berth.task first ON first.id = task_id
+                JOIN berth.task member ON member.workload_id = first.workload_id
+                WHERE first.rules ? 'gang' AND first.status = 'pending'))
+            RETURNING id, name, follower)
         INSERT INTO berth.event (type, actor, task_id, task)
-        SELECT 'hold.expired', %s, id, name FROM requeued"""
+        SELECT 'hold.expired', %s, id, name FROM requeued WHERE NOT follower"""
     drains = """
-        SELECT berth.desire(jsonb_agg(jsonb_build_object(
-            'id', id, 'reason', 'the deadline for draining its node passed')), 'terminated', false,
-                %s)
-        FROM berth.task WHERE node_id = ANY (ARRAY(SELECT id FROM berth.node
-            WHERE drain_by < now()));
+        SELECT berth.vacate(ARRAY(SELECT id FROM berth.node WHERE drain_by < now()),
+                            'the deadline for draining its node passed', %s);
         UPDATE berth.node SET drain_by = NULL WHERE drain_by < now()"""
     Script(conn).begin().add(holds, actor).add(drains, actor).commit()

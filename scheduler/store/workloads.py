@@ -40,14 +40,14 @@ def members(conn: Connection, due: Slots) -> dict[int, list[Member]]:
 
 def _owners(conn: Connection, ids: Sequence[int]) -> list[Service | Job]:
     query = """
-        SELECT CASE WHEN service THEN 'service' ELSE 'job' END AS type, id, name, w.pool, shape,
-               replicas,
-               policy, revision, previous, rollout, rollout_reason,
+        SELECT CASE WHEN service THEN 'service' ELSE 'job' END AS type, id, name, r.pool, shape,
+               replicas, policy, revision, previous, rollout, rollout_reason,
                coalesce(date_part('epoch', now() - rollout_at), 0) AS rollout_age,
                coalesce(rules -> 'retries', '0') AS retries, coalesce(rules -> 'gang', '0') AS gang
         FROM berth.workload w, LATERAL (
-            SELECT shape, rules FROM berth.revision
-            WHERE workload_id = id AND number = revision OFFSET 0) r
+            SELECT pool, shape, rules FROM berth.revision
+            WHERE workload_id = id AND number = berth.target(rollout, revision, previous)
+            OFFSET 0) r
         WHERE id = ANY (%s::int8[]) ORDER BY name"""
     return fetch(conn, Service | Job, query, array(ids))  # type: ignore[arg-type]
 
@@ -110,7 +110,11 @@ def write(conn: Connection, decisions: Mapping[int, Decision], due: Slots, actor
 def reconcile(conn: Connection, ids: Sequence[int], actor: str) -> int:
     """Take the first step for services that this transaction has changed."""
     due = dict.fromkeys(ids, (None,))
-    return int(write(conn, decide(conn, due), due, actor).run())
+    decisions = decide(conn, due)
+    for decision in decisions.values():
+        # What changes before this commits is judged by the old definition, and may ask for no look.
+        decision.look_again(0)
+    return int(write(conn, decisions, due, actor).run())
 
 
 def start_rollouts(conn: Connection, rollouts: Mapping[int, Rollout], actor: str) -> None:
@@ -119,27 +123,34 @@ def start_rollouts(conn: Connection, rollouts: Mapping[int, Rollout], actor: str
 
 
 def _set_rollout(script: Script, id: int, rollout: Rollout, actor: str) -> Script:
-    return script.add(
-        """WITH changed AS (
-               UPDATE berth.workload SET rollout = %s, revision = %s, previous = %s,
-                   rollout_reason = %s,
-                   rollout_at = now(),
-                   pool = (SELECT pool FROM berth.revision WHERE workload_id = id AND number = %s)
-               WHERE id = %s RETURNING *)
-           INSERT INTO berth.event (type, actor, detail)
-           SELECT 'rollout.' || rollout, %s, jsonb_strip_nulls(jsonb_build_object(
-               'workload', name, 'revision', revision, 'reason', rollout_reason))
-           FROM changed""",
-        *(
-            rollout.state,
-            rollout.revision,
-            rollout.previous,
-            rollout.reason,
-            rollout.revision,
-            id,
-            actor,
-        ),
-    )
+    query = """
+        WITH changed AS (
+            UPDATE berth.workload w SET rollout = n.state, revision = n.revision,
+                previous = n.previous, rollout_reason = n.reason, rollout_at = now(),
+                pool = (SELECT pool FROM berth.revision WHERE workload_id = w.id
+                        AND number = berth.target(n.state, n.revision, n.previous))
+            FROM json_to_record(%s) AS n (state text, revision int, previous int, reason text)
+            WHERE id = %s RETURNING w.*)
+        INSERT INTO berth.event (type, actor, detail)
+        SELECT 'rollout.' || rollout, %s, jsonb_strip_nulls(jsonb_build_object(
+            'workload', name, 'revision', revision, 'reason', rollout_reason))
+        FROM changed"""
+    return script.add(query, encode(rollout), id, actor)
+
+
+def missing(conn: Connection, id: int, revision: int) -> str | None:
+    """A pool or volume that an earlier revision needs, and that has been removed since."""
+    query = """
+        SELECT 'pool ' || pool FROM berth.revision
+        WHERE (workload_id, number) = (%(id)s, %(revision)s)
+          AND pool NOT IN (SELECT name FROM berth.pool)
+        UNION ALL
+        SELECT 'volume ' || volume
+        FROM berth.revision, jsonb_array_elements_text(rules -> 'volumes') volume
+        WHERE (workload_id, number) = (%(id)s, %(revision)s)
+          AND volume NOT IN (SELECT name FROM berth.volume)"""
+    what: str | None = value(conn, query, id=id, revision=revision)
+    return what
 
 
 def copy_revision(conn: Connection, id: int, source: int, number: int) -> None:
@@ -149,9 +160,16 @@ def copy_revision(conn: Connection, id: int, source: int, number: int) -> None:
     Script(conn).add(query, encode({"number": number}), id, source).run()
 
 
-def resize(conn: Connection, id: int, replicas: int | None, *, removed: bool = False) -> None:
-    query = "UPDATE berth.workload SET replicas = %s, disposable = %s WHERE id = %s"
-    Script(conn).add(query, replicas, removed, id).run()
+def resize(conn: Connection, id: int, replicas: int | None) -> None:
+    Script(conn).add("UPDATE berth.workload SET replicas = %s WHERE id = %s", replicas, id).run()
+
+
+def retire(conn: Connection, id: int) -> None:
+    """A removed service goes with its last task, which is now if it has none."""
+    query = """UPDATE berth.workload SET replicas = 0, disposable = true, rollout = 'complete',
+                   rollout_reason = NULL WHERE id = %s;
+               SELECT berth.purge('{}', %s)"""
+    Script(conn).add(query, id, array([id])).run()
 
 
 def purge(conn: Connection, ids: Sequence[int]) -> None:

@@ -1,5 +1,12 @@
 -- Every change of a task's status but its assignment, and so the one place that releases.
 
+-- The status in which a task that no worker has taken up is as desired.
+CREATE OR REPLACE FUNCTION berth.at_once(desired text, node text) RETURNS text
+LANGUAGE sql IMMUTABLE AS $$
+    SELECT CASE WHEN desired <> 'running' THEN desired
+                WHEN node IS NULL THEN 'pending' ELSE 'assigned' END
+$$;
+
 -- Make each move {id, old, new, ...} whose task is still in `old` and that the lifecycle table
 -- allows to `owner`. Returns the tasks that moved.
 CREATE OR REPLACE FUNCTION berth.move(moves jsonb, owner text, actor text) RETURNS bigint[]
@@ -7,6 +14,7 @@ LANGUAGE plpgsql {settings} AS $$
 DECLARE
     moved bigint[];
     freed berth.task[];
+    deferred jsonb;
     told integer;
 BEGIN
     WITH wanted AS (
@@ -64,11 +72,18 @@ BEGIN
     )
     SELECT coalesce(array_agg(id), '{}'),
            array_agg(was) FILTER (WHERE ends AND (was).node_id IS NOT NULL),
+           jsonb_agg(jsonb_build_object('id', id, 'old', status,
+                   'new', berth.at_once(desired, node)))
+               FILTER (WHERE old = 'lost' AND NOT ends AND NOT taken_up),
            count(CASE WHEN ends OR 'pending' IN (old, status) THEN pg_notify('berth', pool) END)
-    INTO moved, freed, told FROM done;
+    INTO moved, freed, deferred, told FROM done;
 
     IF freed IS NOT NULL THEN
         PERFORM berth.release(freed);
+    END IF;
+    -- What was asked of a lost task that no worker had taken up is done when it is back.
+    IF deferred IS NOT NULL THEN
+        PERFORM berth.move(deferred, 'user', actor);
     END IF;
     RETURN moved;
 END $$;
@@ -114,20 +129,18 @@ BEGIN
         SELECT i.* FROM (SELECT * FROM jsonb_to_recordset(items) AS i (id bigint, reason text)
             ORDER BY id) i,
             LATERAL (SELECT * FROM berth.task WHERE id = i.id FOR UPDATE) t
-        WHERE CASE WHEN wish NOT IN ('running', 'stopped', 'terminated') THEN false  -- submitters call this
-                   WHEN t.desired = 'terminated' THEN t.requeue AND wish = 'terminated'
-            AND NOT again
-                   -- Terminating a task that has failed calls off its retry.
-                   WHEN t.ended_at IS NOT NULL THEN t.status = 'failed' AND wish = 'terminated'
-                       AND NOT again
-                   ELSE t.desired <> wish END
+        WHERE CASE
+            WHEN wish NOT IN ('running', 'stopped', 'terminated') THEN false  -- a submitter's
+            WHEN t.desired <> 'terminated' AND t.ended_at IS NULL THEN t.desired <> wish
+            -- Terminating a task that was evicted or has failed calls off its next run.
+            ELSE wish = 'terminated' AND NOT again
+                AND (t.requeue OR t.status = 'failed' AND t.desired <> wish) END
     ), done AS (
-        UPDATE berth.task t SET desired = wish, requeue = again,
+        UPDATE berth.task t SET desired = wish, requeue = again AND t.desired = 'running',
             reason = CASE WHEN t.ended_at IS NULL AND wish = 'terminated' THEN w.reason
                 ELSE t.reason END
         FROM wanted w WHERE t.id BETWEEN w.id AND w.id
-        RETURNING t.*, CASE wish WHEN 'running' THEN
-            CASE WHEN t.node_id IS NULL THEN 'pending' ELSE 'assigned' END ELSE wish END AS next
+        RETURNING t.*, berth.at_once(wish, t.node) AS next
     ), events AS (
         INSERT INTO berth.event (type, actor, task_id, task, node, detail)
         SELECT 'task.desired', actor, id, name, node,
@@ -143,4 +156,13 @@ BEGIN
 
     PERFORM berth.move(moves, 'user', actor), berth.attend(tended);
     RETURN changed;
+END $$;
+
+-- Ask every task on these nodes to end. One that was evicted is still queued again.
+CREATE OR REPLACE FUNCTION berth.vacate(nodes integer[], why text, actor text) RETURNS void
+LANGUAGE plpgsql {settings} AS $$
+BEGIN
+    PERFORM berth.desire(
+        jsonb_agg(jsonb_build_object('id', id, 'reason', why)), 'terminated', false, actor)
+    FROM berth.task WHERE node_id = ANY (nodes) AND desired <> 'terminated';
 END $$;

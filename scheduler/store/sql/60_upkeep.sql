@@ -28,6 +28,12 @@ BEGIN
     RETURN result;
 END $$;
 
+-- The revision that a workload's new tasks get; see `Service.target`.
+CREATE OR REPLACE FUNCTION berth.target(rollout text, revision integer, previous integer)
+RETURNS integer LANGUAGE sql IMMUTABLE AS $$
+    SELECT CASE WHEN rollout = 'halted' THEN coalesce(previous, revision) ELSE revision END
+$$;
+
 -- The `Member`s of each {id, numbers}; a gang's are always all of them.
 CREATE OR REPLACE FUNCTION berth.members(wanted jsonb, recent float) RETURNS json
 LANGUAGE plpgsql STABLE {settings} AS $$
@@ -36,26 +42,33 @@ BEGIN
         SELECT coalesce(json_object_agg(w.id, (
             SELECT coalesce(json_agg(m), '[]') FROM (
                 SELECT t.id, number, generation, revision, t.status, desired, ready, node, attempt,
-                       requeue, move_to, reason, coalesce(hints, '{}') AS hints,
+                       requeue, move_to, coalesce(hints, '{}') AS hints,
+                       CASE WHEN parked_as IS NULL THEN reason ELSE
+                           (SELECT reason FROM berth.waiting WHERE key = parked_as) END AS reason,
+                       parked_as IS NOT NULL AS refused,
                        coalesce(rules ?| '{pinned,volumes}', false) AS rooted,
-                       node_id IS NOT NULL
-                           AND (SELECT status = 'draining' FROM berth.node
-                               WHERE id = node_id) AS draining,
+                       node_id IS NOT NULL AND (
+                           SELECT status = 'draining' FROM berth.node WHERE id = node_id
+                       ) AS draining,
+                       -- Room on a node that takes no tasks is not worth stopping anything for.
                        t.status = 'pending' AND hints IS NOT NULL AND EXISTS (
-                           SELECT FROM berth.hold WHERE task_id = t.id
-                                  AND cause = 'replace' OFFSET 0) AS room_held,
+                           SELECT FROM berth.hold h WHERE task_id = t.id AND cause = 'replace'
+                             AND (SELECT berth.node_status(status, silent) = 'ready'
+                                  FROM berth.node WHERE id = h.node_id) OFFSET 0) AS room_held,
                        date_part('epoch', now() - created_at) AS age,
+                       date_part('epoch', now() - updated_at) AS unchanged_for,
                        coalesce(date_part('epoch', ended_at - started_at), 0) AS ran_for,
                        coalesce(date_part('epoch', now() - ended_at), 0) AS ended_ago
                 FROM (SELECT * FROM berth.task WHERE workload_id = w.id AND whole
                       UNION ALL
                       SELECT * FROM berth.task WHERE workload_id = w.id
                              AND number = ANY (w.numbers) AND NOT whole) t
-                WHERE ended_at IS NULL OR ended_at > now() - make_interval(secs => recent)
-                    AND t.status = 'failed'
-                   OR NOT EXISTS (SELECT FROM berth.task later WHERE later.workload_id = w.id
-                                  AND later.number = t.number
-                                      AND later.generation > t.generation OFFSET 0)) m)), '{}')
+                WHERE ended_at IS NULL
+                   OR t.status = 'failed' AND ended_at > now() - make_interval(secs => recent)
+                   OR NOT EXISTS (
+                       SELECT FROM berth.task later WHERE later.workload_id = w.id
+                         AND later.number = t.number AND later.generation > t.generation OFFSET 0)
+                ) m)), '{}')
         FROM jsonb_to_recordset(wanted) AS w (id bigint, numbers integer[]), LATERAL (
             SELECT w.numbers IS NULL OR coalesce((
                 SELECT rules ? 'gang' FROM berth.revision WHERE workload_id = w.id AND number = 1),

@@ -1,0 +1,67 @@
+"""A service's slots: which it should have, and what can be said of each one by itself.
+
+A slot has at most two live tasks, a predecessor and its successor.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import count
+
+from scheduler.planner.members import Member, by_number
+
+
+@dataclass(slots=True)
+class Slot:
+    number: int
+    members: list[Member] = field(default_factory=list)  # oldest first
+    live: list[Member] = field(default_factory=list)  # less those that this step has ended
+    wanted: bool = False
+    host: str | None = None  # the node that it is for, if the service is on every node
+    dormant: bool = False  # its host takes no new task, so what is there is left as it is
+
+    def unavailable(self) -> bool:
+        """Whether it counts against `max_unavailable`."""
+        if any(member.ready for member in self.live):
+            return False
+        return not self.live or any(member.expected or member.unjudged for member in self.live)
+
+    def changing_hands(self) -> bool:
+        """Whether one task has begun to give way to another, and is not gone yet."""
+        lingering = sum(member.lingers for member in self.members)
+        return lingering > (1 if self.live else 0)
+
+
+def lay_out(
+    members: Sequence[Member], replicas: int | None, nodes: Mapping[str, str]
+) -> list[Slot]:
+    """The slots that are wanted or have tasks, by number. `replicas` is None for every node."""
+    slots = {
+        number: Slot(number, tasks, [task for task in tasks if task.live])
+        for number, tasks in by_number(members).items()
+    }
+    hosts: Mapping[int, str | None] = (
+        _one_on_each(slots, nodes) if replicas is None else dict.fromkeys(range(1, replicas + 1))
+    )
+    for number, host in hosts.items():
+        slot = slots.get(number) or slots.setdefault(number, Slot(number))
+        slot.wanted, slot.host = True, host
+        slot.dormant = host is not None and nodes[host] != "ready"
+    return [slots[number] for number in sorted(slots)]
+
+
+def _one_on_each(slots: Mapping[int, Slot], nodes: Mapping[str, str]) -> dict[int, str]:
+    """A node keeps its slot even between tasks, so that the backoff carries over."""
+    number_on: dict[str, int] = {}
+    for slot in sorted(slots.values(), key=lambda slot: not slot.live):
+        placed = [member.node for member in slot.live if member.node]
+        last = (slot.live or slot.members)[-1]
+        node = placed[-1] if placed else last.hints.node or last.node or ""
+        if nodes.get(node) in (("ready", "cordoned", "offline") if placed else ("ready",)):
+            number_on.setdefault(node, slot.number)
+    taken = {*number_on.values()}
+    taken.update(n for n, slot in slots.items() if not all(m.ended for m in slot.members))
+    free = (number for number in count(1) if number not in taken)
+    for node in sorted(nodes.keys() - number_on.keys()):
+        if nodes[node] == "ready":
+            number_on[node] = next(free)
+    return {number: node for node, number in number_on.items()}
