@@ -1,7 +1,6 @@
 """The dashboard's routes. None of them writes, so a viewer's role is enough."""
 
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from collections.abc import Callable
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -53,11 +52,6 @@ def create_app(url: str, hosts: list[str]) -> ASGIApp:
 
         return Route(path, show, name=page.__name__)
 
-    @asynccontextmanager
-    async def lifespan(_: Starlette) -> AsyncIterator[None]:
-        yield
-        clients.close()
-
     app = Starlette(
         routes=[
             *(route(path, page) for path, page in PAGES.items()),
@@ -65,7 +59,6 @@ def create_app(url: str, hosts: list[str]) -> ASGIApp:
         ],
         middleware=[Middleware(GZipMiddleware, compresslevel=1)],
         exception_handlers={errors.BerthError: _failed, 404: _failed},
-        lifespan=lifespan,
     )
     return Guard(app, hosts)
 

@@ -1,7 +1,9 @@
 """A few clients shared by all requests, so that no number of readers can crowd the database."""
 
 from collections.abc import Callable
+from concurrent.futures import Future
 from queue import Empty, LifoQueue
+from threading import Thread
 from typing import TypeVar
 
 from scheduler.client import Client
@@ -13,22 +15,30 @@ PATIENCE = 10.0
 
 
 class Clients:
-    def __init__(self, url: str) -> None:
-        self._all = [Client(url) for _ in range(CONNECTIONS)]  # each connects when first used
+    def __init__(self, url: str, patience: float = PATIENCE) -> None:
+        self._patience = patience
         self._idle: LifoQueue[Client] = LifoQueue()
         self._connected: set[Client] = set()
-        for client in self._all:
-            self._idle.put(client)
+        for _ in range(CONNECTIONS):
+            self._idle.put(Client(url))  # each connects when it is first used
 
     def read(self, work: Callable[[Client], T]) -> T:
+        """A read that hangs, as behind a migration's locks, keeps its client but not its caller."""
+        outcome: Future[T] = Future()
+
+        def run(client: Client) -> None:
+            try:
+                outcome.set_result(self._read(client, work))
+            except Exception as error:
+                outcome.set_exception(error)
+            finally:
+                self._idle.put(client)
+
         try:
-            client = self._idle.get(timeout=PATIENCE)
-        except Empty:
-            raise Unavailable(f"the database did not answer in {PATIENCE:g} s") from None
-        try:
-            return self._read(client, work)
-        finally:
-            self._idle.put(client)
+            Thread(target=run, args=[self._idle.get(timeout=self._patience)], daemon=True).start()
+            return outcome.result(self._patience)
+        except (Empty, TimeoutError):
+            raise Unavailable(f"the database did not answer in {self._patience:g} s") from None
 
     def _read(self, client: Client, work: Callable[[Client], T]) -> T:
         reused = client in self._connected
@@ -41,7 +51,3 @@ class Clients:
             if not reused:
                 raise
         return self._read(client, work)  # a connection that broke while idle is no outage
-
-    def close(self) -> None:
-        for client in self._all:
-            client.close()

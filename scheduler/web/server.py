@@ -1,5 +1,8 @@
 """`berth ui`: the dashboard's process."""
 
+import signal
+from contextlib import suppress
+
 import uvicorn
 
 from scheduler.listening import authority, listen
@@ -10,7 +13,9 @@ STOP_SECONDS = 2  # for requests in progress, which only read
 
 def serve(url: str, address: tuple[str, int], allowed_hosts: list[str]) -> None:
     """Serve until interrupted. The database need not be up yet."""
-    with listen(address, "the dashboard") as socket:
+    # Uvicorn raises the signal again once it has stopped; being asked to stop is no failure.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with suppress(KeyboardInterrupt), listen(address, "the dashboard") as socket:
         config = uvicorn.Config(
             create_app(url, [address[0], *allowed_hosts]),
             log_level="warning",
