@@ -78,7 +78,7 @@ def pgbouncer():
         pid = int(until(lambda: (home / "pid").exists() and (home / "pid").read_text()))
         try:
             pooled = with_parameters(url, host=str(home))
-            yield {"BERTH_TEST_DATABASE_URL": pooled, "PYTEST_ADDOPTS": "-m 'not unpooled'"}
+            yield {"BERTH_TEST_DATABASE_URL": pooled, "BERTH_TEST_POOLED": "1"}
         finally:
             os.kill(pid, signal.SIGQUIT)
 
