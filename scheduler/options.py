@@ -30,6 +30,11 @@ class Parser(argparse.ArgumentParser):
         message = re.sub(_PASSWORD, r"\1\2...", message, flags=re.DOTALL)
         if message.startswith("unrecognized"):
             message = re.sub(r"=.*", "=...", message, flags=re.DOTALL)
+        elif found := re.fullmatch(r"(.*invalid choice: '(.*)') \(choose from (.*)\)", message):
+            from scheduler.model.quantities import suggest
+
+            hint = suggest(found[2], re.findall(r"[\w-]+", found[3]))
+            self.exit(2, f"error: {printable(found[1] + hint if hint else message)}\n")
         self.exit(2, f"error: {printable(message)}; see `{self.prog} --help`\n")
 
     def setting(self, flag: str, **options: Any) -> None:

@@ -6,12 +6,13 @@ from scheduler.cli import output
 from scheduler.model import document
 from scheduler.model.errors import InvalidInput
 from scheduler.model.manifest import Manifest, validate
+from scheduler.options import printable
 
 
 def read_files(paths: Sequence[str]) -> Manifest:
     documents = []
     for path in dict.fromkeys(paths):
-        source = "<stdin>" if path == "-" else path or "''"
+        source = "<stdin>" if path == "-" else printable(path) or "''"
         try:
             with open(0 if path == "-" else path, "rb", closefd=path != "-") as file:
                 content = file.read(document.MAX_BYTES + 1)

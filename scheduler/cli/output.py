@@ -52,7 +52,7 @@ def cell(value: object) -> str:
     if isinstance(value, list):
         return printable(",".join(map(str, value)))
     if isinstance(value, dict):
-        return printable(" ".join(f"{key}={item}" for key, item in value.items()))
+        return " ".join(f"{printable(key)}={cell(item)}" for key, item in value.items())
     if isinstance(value, bool):
         return "yes" if value else "no"
     return "" if value is None else printable(str(value))

@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import pairwise
 from typing import Any
 
@@ -58,9 +59,12 @@ class Tasks(Manifests):
         named = fields.get("name") is not None
         name = str(fields["name"]) if named else f"run-{secrets.token_hex(5)}"
         entry = fields | {"name": name, "on_no_fit": "wait" if queue else "reject"}
-        if not self._apply(parse({"tasks": [entry]}), disposable=not named).tasks_created:
-            raise Refused(f"a task named {name} exists; use `berth task rerun` or another name")
+        manifest = parse({"tasks": [entry]})
+        ours = not named  # a given name may turn out to be an older task's
         try:
+            if not self._apply(manifest, disposable=not named).tasks_created:
+                raise Refused(f"a task named {name} exists; use `berth task rerun` or another name")
+            ours = True
             for waited in self._polling():
                 task = self.task(name)
                 if task.status != Status.PENDING or (queue and task.reason):
@@ -69,7 +73,9 @@ class Tasks(Manifests):
                     cause = task.reason or f"no scheduler replica answered in {patience:g} s"
                     raise Unavailable(f"{cause}, so the task was withdrawn; see `berth status`")
         except KeyboardInterrupt:
-            self.terminate_task(name)
+            if ours and self._open:
+                with suppress(NotFound):
+                    self.terminate_task(name)
             raise
         return task
 

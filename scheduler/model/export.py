@@ -5,6 +5,7 @@ from decimal import Decimal
 from typing import Any
 
 from scheduler.model import entries
+from scheduler.model.fields import Duration
 from scheduler.model.quantities import format_amount, format_duration
 
 _NESTED: dict[str, type[entries.Entry]] = {
@@ -36,7 +37,7 @@ def export(kind: type[entries.Entry], stored: Mapping[str, Any]) -> dict[str, An
             value = {
                 r: float(n) if Decimal(str(float(n))) == n else str(n) for r, n in value.items()
             }
-        elif "float" in str(field.annotation):  # only durations are
+        elif field.annotation in (float, Duration | None):
             value = format_duration(value)
         if value != {} or field.is_required():
             result[name] = list(value) if isinstance(value, tuple) else value

@@ -19,7 +19,7 @@ _BINARY = {"Pi": 2**50, "Ti": 2**40, "Gi": 2**30, "Mi": 2**20, "Ki": 2**10}
 _DECIMAL = {"PB": 10**15, "TB": 10**12, "GB": 10**9, "MB": 10**6, "kB": 10**3, "B": 1}
 _BYTES = {unit.lower(): size for unit, size in (_BINARY | _DECIMAL).items()}
 _BYTES |= {f"{unit.lower()}b": size for unit, size in _BINARY.items()}
-_SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1, "ms": 0.001}
+_MILLIS = {"d": 86_400_000, "h": 3_600_000, "m": 60_000, "s": 1000, "ms": 1}
 
 _NUMBER = r"(?:[0-9]{1,30}(?:\.[0-9]{0,30})?|\.[0-9]{1,30})"
 _AMOUNT = re.compile(rf"([+-]?{_NUMBER}(?:[eE][+-]?[0-9]{{1,2}})?)\s*([A-Za-z]*)")
@@ -117,21 +117,22 @@ def parse_duration(text: str) -> float:
         raise ValueError(f"'{text}' needs a unit; did you mean {text}s?")
     if not 0 < len(text) <= 60 or _SPAN.sub("", text):
         raise ValueError(f"{quote(text)} is not a duration; write it like 500ms, 10s, 5m or 1h30m")
-    seconds = sum(float(number) * _SECONDS[unit] for number, unit in _SPAN.findall(text))
-    if seconds > MAX_SECONDS:
+    millis = sum(Fraction(number) * _MILLIS[unit] for number, unit in _SPAN.findall(text))
+    if millis > MAX_SECONDS * 1000:
         raise ValueError(f"{quote(text)} is longer than the limit of ten years")
-    return math.ceil(round(seconds * 1000, 6)) / 1000
+    return math.ceil(millis) / 1000
 
 
 def format_duration(seconds: float) -> str:
     millis = round(seconds * 1000)
-    for unit, size in _SECONDS.items():
-        if millis and millis % round(size * 1000) == 0:
-            return f"{millis // round(size * 1000)}{unit}"
+    for unit, size in _MILLIS.items():
+        if millis and millis % size == 0:
+            return f"{millis // size}{unit}"
     return "0s"
 
 
 def age(seconds: float) -> str:
     """A duration for reading, in its largest unit."""
-    unit = next((unit for unit in "dhm" if seconds >= 2 * _SECONDS[unit]), "s")
-    return f"{max(0, seconds) // _SECONDS[unit]:.0f}{unit}"
+    millis = max(0, round(seconds * 1000))
+    unit = next((unit for unit in "dhm" if millis >= 2 * _MILLIS[unit]), "s")
+    return f"{millis // _MILLIS[unit]}{unit}"

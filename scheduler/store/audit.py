@@ -4,58 +4,69 @@ from scheduler.store.connection import Connection, rows
 
 _HOLDING = "SELECT * FROM berth.task WHERE node IS NOT NULL AND NOT berth.is_ended(status)"
 
-_CHECKS = (
-    """SELECT format('node %s has %s of %s reserved, but its tasks hold %s', node,
-           coalesce(c.amount, 0), key,
-                     coalesce(t.amount, 0))
-       FROM (SELECT name AS node, key, value::numeric AS amount FROM berth.node, jsonb_each(
-                 counted_reserved || jsonb_build_object('cpu', cpu_reserved, 'memory',
-                     memory_reserved,
-                                                        'disk', disk_reserved, '(tasks)', tasks))) c
-       FULL JOIN (SELECT node, key, sum(amount) AS amount FROM (
-                      SELECT node, key, amount FROM (
-                          SELECT node, sum(cpu) AS cpu, sum(memory) AS memory, sum(disk) AS disk,
-                                 count(*)
-                          FROM holding GROUP BY node) sums,
-                          LATERAL (VALUES ('cpu', cpu), ('memory', memory), ('disk', disk),
-                              ('(tasks)', count)) v (key, amount)
-                      UNION ALL SELECT node, key, value::numeric
-                      FROM holding, jsonb_each(counted)) terms
-                  GROUP BY node, key) t USING (node, key)
-       WHERE coalesce(c.amount, 0) <> coalesce(t.amount, 0)""",
-    """SELECT format('%s on node %s is recorded for %s, but held by %s', claim, node,
-                     coalesce(c.task, 'nobody'), coalesce(t.holders, 'nobody'))
-       FROM (SELECT n.name AS node, c.name AS claim, task FROM berth.claim c
-           LEFT JOIN berth.node n ON n.id = node_id
-             WHERE task IS NOT NULL) c
-       FULL JOIN (SELECT node, claim COLLATE "C", string_agg(name, ' and ') AS holders
-                  FROM holding, unnest(claims) claim GROUP BY 1, 2) t USING (node, claim)
-       WHERE c.task IS DISTINCT FROM t.holders""",
-    """SELECT format('volume %s counts %s writers, but has %s', name, coalesce(v.writers, 0),
-           coalesce(t.writers, 0))
-       FROM berth.volume v
-       FULL JOIN (SELECT volume COLLATE "C" AS name, count(*) AS writers
-                  FROM holding, jsonb_array_elements_text(rules -> 'writes') volume
-                  GROUP BY 1) t USING (name)
-       WHERE coalesce(v.writers, 0) <> coalesce(t.writers, 0)""",
-    """SELECT format('task %s is on node %s, but its volume %s is not', t.name, t.node, volume)
-       FROM holding t, jsonb_array_elements_text(rules -> 'volumes') volume
-       WHERE NOT EXISTS (SELECT FROM berth.volume v WHERE v.name = volume AND v.node = t.node)""",
-    """SELECT format('node %s has %s tasks of %s, past its max_per_node', node, count(*),
-           split_part(min(name), '.', 1))
-       FROM holding WHERE rules ? 'max_per_node' GROUP BY node, workload_id, revision
-       HAVING count(*) > min((rules -> 'max_per_node')::integer)""",
-    """SELECT format('task %s (ID %s) is %s, which does not agree with its reservation', t.name,
-           t.id, t.status)
-       FROM berth.task t LEFT JOIN berth.node n ON n.id = t.node_id
-       WHERE n.name IS DISTINCT FROM CASE WHEN NOT berth.is_ended(t.status) THEN t.node END
-          OR t.node IS NULL AND t.status NOT IN ('pending', 'stopped', 'terminated', 'rejected')""",
-    """SELECT format('task %s (ID %s) has no definition, or differs from it', t.name, t.id)
-       FROM berth.task t LEFT JOIN berth.revision r
-           ON (r.workload_id, r.number) = (t.workload_id, t.revision)
-       WHERE (r.cpu, r.memory, r.disk, r.counted) IS DISTINCT FROM (t.cpu, t.memory, t.disk,
-           t.counted)""",
-)
+_COUNTERS = """
+    SELECT format('node %s has %s of %s reserved, but its tasks hold %s',
+                  node, coalesce(c.amount, 0), key, coalesce(t.amount, 0))
+    FROM (SELECT name AS node, key, value::numeric AS amount
+          FROM berth.node, jsonb_each(counted_reserved || jsonb_build_object(
+              'cpu', cpu_reserved, 'memory', memory_reserved, 'disk', disk_reserved,
+              '(tasks)', tasks))) c
+    FULL JOIN (
+        SELECT node, key, amount
+        FROM (SELECT node, sum(cpu) AS cpu, sum(memory) AS memory, sum(disk) AS disk, count(*)
+              FROM holding GROUP BY node) sums,
+             LATERAL (VALUES ('cpu', cpu), ('memory', memory), ('disk', disk), ('(tasks)', count))
+                 v (key, amount)
+        UNION ALL
+        SELECT node, key, sum(value::numeric) FROM holding, jsonb_each(counted) GROUP BY node, key
+    ) t USING (node, key)
+    WHERE coalesce(c.amount, 0) <> coalesce(t.amount, 0)"""
+
+_CLAIMS = """
+    SELECT format('%s on node %s is recorded for %s, but held by %s',
+                  claim, node, coalesce(c.task, 'nobody'), coalesce(t.holders, 'nobody'))
+    FROM (SELECT n.name AS node, c.name AS claim, task
+          FROM berth.claim c LEFT JOIN berth.node n ON n.id = node_id WHERE task IS NOT NULL) c
+    FULL JOIN (SELECT node, claim COLLATE "C", string_agg(name, ' and ' ORDER BY id) AS holders
+               FROM holding, unnest(claims) claim GROUP BY 1, 2) t USING (node, claim)
+    WHERE c.task IS DISTINCT FROM t.holders"""
+
+_WRITERS = """
+    SELECT format('volume %s counts %s writers, but has %s',
+                  name, coalesce(v.writers, 0), coalesce(t.writers, 0))
+    FROM berth.volume v
+    FULL JOIN (SELECT volume COLLATE "C" AS name, count(*) AS writers
+               FROM holding, jsonb_array_elements_text(rules -> 'writes') volume
+               GROUP BY 1) t USING (name)
+    WHERE coalesce(v.writers, 0) <> coalesce(t.writers, 0)"""
+
+_BINDINGS = """
+    SELECT format('task %s is on node %s, but its volume %s is not', t.name, t.node, volume)
+    FROM holding t, jsonb_array_elements_text(rules -> 'volumes') volume
+    WHERE NOT EXISTS (SELECT FROM berth.volume v WHERE v.name = volume AND v.node = t.node)"""
+
+_DENSITY = """
+    SELECT format('node %s has %s tasks of %s, past its max_per_node',
+                  node, count(*), split_part(min(name), '.', 1))
+    FROM holding WHERE rules ? 'max_per_node' GROUP BY node, workload_id, revision
+    HAVING count(*) > min((rules -> 'max_per_node')::integer)"""
+
+_STATUSES = """
+    SELECT format('task %s (ID %s) is %s, which does not agree with its reservation',
+                  t.name, t.id, t.status)
+    FROM berth.task t LEFT JOIN berth.node n ON n.id = t.node_id
+    WHERE n.name IS DISTINCT FROM CASE WHEN NOT berth.is_ended(t.status) THEN t.node END
+       OR t.node IS NULL AND t.status NOT IN ('pending', 'stopped', 'terminated', 'rejected')"""
+
+_DEFINITIONS = """
+    SELECT format('task %s (ID %s) has no definition, or differs from it', t.name, t.id)
+    FROM berth.task t
+    LEFT JOIN berth.workload w ON w.id = t.workload_id
+    LEFT JOIN berth.revision r ON (r.workload_id, r.number) = (w.id, t.revision)
+    WHERE (r.cpu, r.memory, r.disk, r.counted)
+        IS DISTINCT FROM (t.cpu, t.memory, t.disk, t.counted)"""
+
+_CHECKS = (_COUNTERS, _CLAIMS, _WRITERS, _BINDINGS, _DENSITY, _STATUSES, _DEFINITIONS)
 
 
 def differences(conn: Connection) -> list[str]:

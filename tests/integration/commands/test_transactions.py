@@ -1,0 +1,124 @@
+"""A client's connection, and its calls inside the caller's transaction."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import psycopg
+import pytest
+from psycopg.rows import dict_row
+
+from scheduler import Client
+from scheduler.model.errors import InvalidInput, Refused, Unavailable
+from tests.support.waiting import until
+
+JOB = {"tasks": [{"name": "t"}]}
+WITH_A_NODE = JOB | {"nodes": [{"name": "b", "capacity": {}}]}
+
+
+@pytest.fixture
+def conn(url, sql):
+    sql("CREATE TABLE orders (id integer)")
+    with psycopg.connect(url, row_factory=dict_row, cursor_factory=psycopg.RawCursor) as conn:
+        yield conn
+
+
+@pytest.mark.parametrize("manifest", [JOB, WITH_A_NODE])
+@pytest.mark.parametrize(("end", "kept"), [("commit", 1), ("rollback", 0)])
+def test_a_submission_stands_or_falls_with_the_callers_rows(conn, client, sql, manifest, end, kept):
+    with Client(conn) as joined:
+        joined.apply(manifest)
+        assert joined.task("t").status == "pending"
+    conn.execute("INSERT INTO orders VALUES ($1)", [1])
+    assert client.tasks() == []
+    getattr(conn, end)()
+    assert (len(client.tasks()), len(sql("SELECT id FROM orders"))) == (kept, kept)
+
+
+def test_the_callers_settings_and_rows_stay_as_they_were(cluster, conn):
+    query = "SELECT name, setting FROM pg_settings WHERE name !~ '^plpgsql'"
+    before = conn.execute(query).fetchall()
+    joined = Client(conn)
+    joined.apply(WITH_A_NODE)
+    assert joined.plan({}).assignments[0].task == "t"
+    assert joined.explain("big").nodes[0].node == "a"
+    assert joined.status().tasks["pending"] == 2
+    assert (joined.check(), joined.stop_task("t")[0].status) == ([], "stopped")
+    assert conn.execute(query).fetchall() == before
+
+
+def test_a_failed_call_is_undone_and_the_transaction_goes_on(cluster, conn, client, sql):
+    joined = Client(conn)
+    conn.execute("INSERT INTO orders VALUES (1)")
+    with pytest.raises(Refused):
+        joined.remove_volume("data")  # deletes the row before it looks for users
+    with pytest.raises(InvalidInput):
+        joined.tasks(limit=-1)  # fails in the server
+    conn.commit()
+    assert (len(client.volumes()), sql("SELECT id FROM orders")) == (1, [(1,)])
+
+
+def test_a_transaction_that_has_failed_can_still_be_rolled_back(conn):
+    with pytest.raises(psycopg.DataError):
+        conn.execute("SELECT 1 / 0")
+    with pytest.raises(Refused, match="roll it back"):
+        Client(conn).apply(JOB)
+    conn.rollback()
+    assert Client(conn).apply(JOB).tasks_created == 1
+
+
+def test_of_two_transactions_that_submit_the_same_task_the_second_changes_nothing(conn, url, sql):
+    def submit():
+        with psycopg.connect(url) as other:
+            return Client(other).apply(JOB).changes[0].action
+
+    Client(conn).apply(JOB)
+    with ThreadPoolExecutor() as threads:
+        second = threads.submit(submit)
+        blocked = "SELECT pid FROM pg_stat_activity WHERE datname = current_database() AND "
+        try:
+            until(lambda: sql(blocked + "wait_event_type = 'Lock'"))
+        finally:
+            conn.commit()
+        assert second.result() == "unchanged"
+
+
+@pytest.mark.parametrize("autocommit", [False, True])
+def test_run_refuses_to_wait_in_a_transaction_and_leaves_no_task(conn, client, autocommit):
+    conn.autocommit = autocommit
+    with conn.transaction(), pytest.raises(Refused, match="cannot wait"):
+        Client(conn).run()
+    assert client.tasks() == []
+
+
+def test_on_an_autocommit_connection_each_call_commits(conn, client):
+    conn.autocommit = True
+    Client(conn).apply(WITH_A_NODE)
+    assert client.task("t").status == "pending"
+
+
+def test_a_failure_caught_inside_atomically_leaves_no_half_of_its_call(cluster, client):
+    def calls():
+        client.cordon("a")
+        with pytest.raises(Refused):
+            client.remove_volume("data")
+
+    client.atomically(calls)
+    assert (client.node("a").status, len(client.volumes())) == ("cordoned", 1)
+
+
+def test_a_client_connects_again_after_losing_its_connection(client, sql):
+    client.apply(JOB)
+    sql("""SELECT pg_terminate_backend(pid, 30000) FROM pg_stat_activity
+           WHERE datname = current_database() AND application_name = 'berth-client'""")
+    with pytest.raises(Unavailable):
+        client.stop_task("t")
+    assert client.task("t").status == "pending"
+
+
+def test_threads_may_share_a_client(client):
+    def submit(number):
+        client.apply({"tasks": [{"name": f"t{number}"}]})
+        client.stop_task(f"t{number}")
+
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(submit, range(12)))
+    assert [task.status for task in client.tasks()] == ["stopped"] * 12
