@@ -58,4 +58,6 @@ class Mirror:
         self.backlog.add(parked, State.ASLEEP)
         if lost:  # what failed to fit may have failed only because of the losers
             self.backlog.wake(State.BARRED, State.ASLEEP)
+        elif any(placed.run.shape.holder for placed in writes.placed):
+            self.backlog.wake(State.ASLEEP)  # the plan dropped the hold, so no feed will miss it
         self.reasons_stale |= bool(writes.placed or parked)

@@ -114,7 +114,7 @@ def whole_gang(conn: Connection, first: Group) -> Group:
 
 def commit(conn: Connection, snapshot: Snapshot, writes: Writes, actor: str) -> Assigned | None:
     script, pool = Script(conn), snapshot.pool.name
-    if not (writes.placed or writes.parked or writes.rejected):
+    if not (writes.placed or writes.parked or writes.rejected or writes.rooms):
         script.commit()
         return None
     if writes.parked:
@@ -134,8 +134,10 @@ def commit(conn: Connection, snapshot: Snapshot, writes: Writes, actor: str) -> 
     holds = [
         {"task_id": h.task_id, "node_id": h.node_id, "count": h.count, "cause": h.cause}
         | {"lasts": starving if h.cause == "starving" else HOLD_SECONDS}
+        | {"version": snapshot.nodes[i].version, "tasks": int(snapshot.tasks[i])}
         for room in writes.rooms
         for h in room.holds
+        for i in [snapshot.position[h.node_id]]
     ]
     victims = [
         {"id": victim.id, "by_id": room.holds[0].task_id, "by": room.holds[0].task}

@@ -66,5 +66,12 @@ BEGIN
     )
     SELECT jsonb_agg(span || jsonb_build_object('workload', id)) INTO tasks
     FROM item, jsonb_array_elements(item.tasks) span;
+    -- A node that joins before this commits cannot see an every-node service, nor be seen by it.
+    IF items @? '$[*] ? (@.service == true && @.replicas == null)' THEN
+        INSERT INTO berth.attention (workload_id, due_at)
+        SELECT id, clock_timestamp() + interval '1 second' FROM berth.workload
+        WHERE service AND replicas IS NULL AND name = ANY (ARRAY(
+            SELECT item ->> 'name' FROM jsonb_array_elements(items) item));
+    END IF;
     RETURN berth.create_tasks(tasks);
 END $$;

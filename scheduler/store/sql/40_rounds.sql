@@ -234,7 +234,18 @@ CREATE OR REPLACE FUNCTION berth.conclude(assigned json, wanted text, rejections
 BEGIN
     IF json_array_length(assigned -> 'lost') = 0 THEN
         PERFORM berth.move(rejections, 'scheduler', actor);
-        PERFORM berth.hold(wanted, holds, victims, actor) WHERE holds <> '[]';
+        -- Nor is room made on a node that a rival has redefined, held or added to since the plan.
+        -- Its tasks are then parked without a hold, and the next review plans them again.
+        IF holds <> '[]' AND NOT EXISTS (
+            SELECT FROM (SELECT * FROM jsonb_to_recordset(holds)
+                             AS h (node_id integer, version integer, tasks integer)
+                         ORDER BY node_id) h
+            LEFT JOIN LATERAL (SELECT version, tasks FROM berth.node WHERE id = h.node_id
+                               FOR NO KEY UPDATE) n ON true
+            WHERE n.version IS DISTINCT FROM h.version OR n.tasks > h.tasks)
+        THEN
+            PERFORM berth.hold(wanted, holds, victims, actor);
+        END IF;
     END IF;
     RETURN assigned;
 END $$;
