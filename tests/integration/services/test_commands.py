@@ -1,0 +1,59 @@
+"""What `--wait` and the service and drain commands print, and their exit codes."""
+
+import json
+
+import pytest
+
+from tests.support.command_line import invoke
+from tests.support.simulation import job, service
+from tests.support.waiting import until
+
+BARE = {"command": None}  # on a node without a worker, it is ready once it is assigned
+
+
+@pytest.fixture
+def cli(url, spawn, client, tmp_path):
+    def run(*args):
+        if isinstance(args[-1], dict):
+            (path := tmp_path / "manifest.json").write_text(json.dumps(args[-1]))
+            args = (*args[:-1], path)
+        return invoke(*args, url=url)
+
+    client.apply({"nodes": [{"name": n, "capacity": {"cpu": 2, "memory": "1Gi"}} for n in "ab"]})
+    spawn("berth", "scheduler")
+    until(lambda: client.status().replicas, 60)
+    assert run("apply", "--wait", service(replicas=2, **BARE)).code == 0
+    return run
+
+
+def test_waiting_for_rollouts(cli, client):
+    assert cli("apply", "--wait", service("2", replicas=2, **BARE)).code == 0
+    assert cli("service", "restart", "web", "--wait").code == 0
+    assert {task.revision for task in client.tasks(holding=True)} == {3}
+    assert cli("service", "rollback", "web", "--wait").code == 0
+    assert {task.revision for task in client.tasks(holding=True)} == {2}
+
+    short = cli("service", "scale", "web", "5", "--wait")
+    assert short.code == 3
+    assert "0 of 2 nodes fit" in short.out
+
+    for policy, outcome in (("rollback", "rolled-back"), ("halt", "halted")):
+        update = {"deadline": "1s", "on_failure": policy}
+        failed = cli("apply", "--wait", service(requests={"cpu": 9}, update=update, **BARE))
+        assert failed.code == 1
+        assert outcome in failed.err
+        assert "web.1 is pending: 0 of 2 nodes fit" in failed.err
+
+
+def test_waiting_for_drains(cli, client):
+    assert cli("apply", "--wait", job(node="a", **BARE)).code == 0
+    forecast = cli("node", "drain", "a", "--dry-run")
+    assert forecast.out.startswith("a would be draining: 1 moving, 1 blocking")
+
+    blocked = cli("node", "drain", "a", "--wait", "--json")
+    assert (blocked.code, blocked.json["moving"]) == (3, [])
+    assert [task["task"] for task in blocked.json["blocked"]] == ["job"]
+
+    forced = cli("node", "drain", "a", "--wait", "--deadline", "500ms")
+    assert (forced.code, client.node("a").tasks) == (0, 0)
+    assert forced.out.startswith("a is drained")
