@@ -1,0 +1,30 @@
+"""Short words for what reconciliation is told."""
+
+from scheduler.model.lifecycle import Desired, Status
+from scheduler.model.shape import Shape
+from scheduler.planner.members import Member
+from scheduler.planner.services import Policy, Service, reconcile_service
+
+
+def member(number=1, status="running", *, generation=0, desired="running", **fields):
+    """Its ID is ten times its number, plus its generation."""
+    defaults = {"revision": 1, "ready": status == "running"}
+    defaults["node"] = None if status == "pending" else "a"
+    return Member(
+        id=10 * number + generation,
+        number=number,
+        generation=generation,
+        status=Status(status),
+        desired=Desired(desired),
+        **defaults | fields,
+    )
+
+
+def decide(*members, replicas=1, nodes=(), parallelism=1, max_unavailable=1, **fields):
+    policy = Policy(parallelism, max_unavailable, 600, fields.pop("on_failure", "rollback"))
+    service = Service(7, "web", "default", Shape(), replicas, policy, **{"revision": 1} | fields)
+    return reconcile_service(service, members, dict(nodes))
+
+
+def created(decision):
+    return [number for new in decision.create for number in range(new.first, new.last + 1)]

@@ -1,0 +1,67 @@
+"""When a rollout is over, and how."""
+
+import pytest
+
+from scheduler.model.shape import Hints
+from scheduler.planner.members import Rollout
+from tests.unit.services.members import decide, member
+
+UPDATING = {"revision": 2, "previous": 1, "rollout": "updating", "rollout_age": 100}
+
+
+def new(status="running", **fields):
+    return member(1, status, generation=1, **{"revision": 2} | fields)
+
+
+@pytest.mark.parametrize(
+    ("members", "complete"),
+    [
+        pytest.param([new()], True, id="ready"),
+        pytest.param([new("starting")], False, id="starting"),
+        pytest.param([new("pending")], False, id="not looked at"),
+        pytest.param([new("pending", refused=True)], True, id="never had room"),
+        pytest.param([new("pending", refused=True, hints=Hints(replaces=10))], False, id="owed"),
+        pytest.param([member(1, "stopping", desired="terminated"), new()], False, id="old ending"),
+        pytest.param([member(1, "lost", desired="terminated"), new()], True, id="old lost"),
+    ],
+)
+def test_completion(members, complete):
+    decision = decide(*members, **UPDATING)
+    assert decision.rollout == (Rollout("complete", 2, 1) if complete else None)
+    assert complete or decision.again > 0
+
+
+@pytest.mark.parametrize(
+    ("fields", "outcome"),
+    [
+        ({}, ("rolling-back", 1, None)),
+        ({"on_failure": "halt"}, ("halted", 2, 1)),
+        ({"previous": None}, ("halted", 2, None)),
+        ({"rollout": "rolling-back"}, ("halted", 2, 1)),
+    ],
+)
+def test_a_death_ends_it_without_touching_a_task(fields, outcome):
+    decision = decide(member(), new("failed", reason="no image"), **UPDATING | fields)
+    verdict = decision.rollout
+    assert (verdict.state, verdict.revision, verdict.previous) == outcome
+    assert verdict.reason.endswith("revision 2 failed: web.1 failed: no image")
+    assert (decision.create, decision.terminate, decision.again) == ([], {}, 0)
+
+
+@pytest.mark.parametrize("fields", [{"age": 101}, {"requeue": True}, {"desired": "terminated"}])
+def test_an_earlier_death_or_one_that_is_not_its_fault_does_not_count(fields):
+    assert decide(member(), new("failed", **fields), **UPDATING).rollout is None
+
+
+def test_retries_are_no_progress_so_a_failing_rollback_halts():
+    decision = decide(
+        new("failed", attempt=4, reason="no image"),
+        revision=2,
+        rollout="rolling-back",
+        rollout_age=600,
+        rollout_reason="revision 3 failed",
+    )
+    assert decision.rollout.reason == (
+        "revision 3 failed; then revision 2 failed: "
+        "no progress for 10m: web.1 keeps failing: no image"
+    )
