@@ -67,17 +67,19 @@ def pools(conn: Connection) -> list[results.Pool]:
     query = """
         WITH node AS (SELECT *, berth.node_status(status, silent) AS shown FROM berth.node),
         amount AS (
-            SELECT pool, key, sum(value::numeric) AS ceiling, sum(CASE key
-                WHEN 'cpu' THEN cpu_reserved WHEN 'memory' THEN memory_reserved
-                    WHEN 'disk' THEN disk_reserved
-                ELSE coalesce((counted_reserved -> key)::bigint, 0) END) AS reserved
+            SELECT pool, key, sum(value::numeric) AS ceiling,
+                   sum(CASE key WHEN 'cpu' THEN cpu_reserved
+                                WHEN 'memory' THEN memory_reserved
+                                WHEN 'disk' THEN disk_reserved
+                                ELSE coalesce((counted_reserved -> key)::bigint, 0) END) AS reserved
             FROM node, jsonb_each(ceiling) WHERE shown = 'ready' GROUP BY pool, key),
-        census AS (SELECT pool, shown, count(*) AS nodes, sum(tasks) AS tasks FROM node
-            GROUP BY pool, shown)
+        census AS (
+            SELECT pool, shown, count(*) AS nodes, sum(tasks) AS tasks
+            FROM node GROUP BY pool, shown)
         SELECT name AS pool, strategy, overcommit, hold_after, paused, outage, c.*, a.*
         FROM berth.pool p,
              LATERAL (SELECT coalesce(json_object_agg(shown, nodes), '{}') AS nodes,
-                 coalesce(sum(tasks), 0) AS tasks
+                             coalesce(sum(tasks), 0) AS tasks
                       FROM census WHERE pool = p.name) c,
              LATERAL (SELECT coalesce(json_object_agg(key, ceiling), '{}') AS ceiling,
                              coalesce(json_object_agg(key, reserved), '{}') AS reserved
@@ -104,7 +106,7 @@ def waiting(
             SELECT t.pool, berth.reason(t.reason, t.status, p.paused, w.reason) AS reason,
                    sum(tasks) AS tasks, min(since) AS since, min(first) AS first
             FROM (SELECT pool, reason, status, parked_as, count(*) AS tasks,
-                min(created_at) AS since, min(id) AS first
+                         min(created_at) AS since, min(id) AS first
                   FROM berth.task t WHERE {where} GROUP BY pool, reason, status, parked_as) t
             LEFT JOIN berth.waiting w ON w.key = t.parked_as
             LEFT JOIN berth.pool p ON p.name = t.pool
@@ -138,17 +140,16 @@ def rollouts(conn: Connection) -> list[results.Service]:
 
 def progress(conn: Connection, applied: Sequence[results.Change]) -> results.Progress:
     ours = "SELECT id FROM berth.workload WHERE name IN (SELECT json_array_elements_text(%s))"
-    scope = f"""workload_id IN ({ours}) AND CASE WHEN service THEN ended_at IS NULL
-                    AND desired <> 'terminated'
-                ELSE NOT EXISTS (SELECT FROM berth.task later
-                    WHERE later.workload_id = t.workload_id
-                                 AND later.number = t.number
-                                     AND later.generation > t.generation) END"""
+    scope = f"""workload_id IN ({ours}) AND CASE
+        WHEN service THEN ended_at IS NULL AND desired <> 'terminated'
+        ELSE NOT EXISTS (
+            SELECT FROM berth.task later WHERE later.workload_id = t.workload_id
+              AND later.number = t.number AND later.generation > t.generation) END"""
     judged = """(parked_as IS NOT NULL OR reason IS NOT NULL
-                    OR pool IN (SELECT name FROM berth.pool WHERE paused))
-                AND workload_id NOT IN (SELECT workload_id FROM berth.task
-                    WHERE status = 'pending' AND id IN (
-                    SELECT task_id FROM berth.hold WHERE cause = 'preempt'))"""
+                 OR pool IN (SELECT name FROM berth.pool WHERE paused))
+        AND workload_id NOT IN (
+            SELECT workload_id FROM berth.task WHERE status = 'pending'
+              AND id IN (SELECT task_id FROM berth.hold WHERE cause = 'preempt'))"""
     names = encode([change.name for change in applied if change.kind in ("service", "task")])
     (counts,) = rows(
         conn,

@@ -33,9 +33,8 @@ class Guard:
 
     def __init__(self, app: ASGIApp, hosts: Iterable[str]) -> None:
         self._app = app
-        bare_ipv6 = {host for host in hosts if host.count(":") > 1 and "[" not in host}
-        self._names = {_name(f"[{h}]" if h in bare_ipv6 else h) for h in hosts} - {None}
-        self._names.update(LOOPBACK)
+        hosts = (f"[{h}]" if h.count(":") > 1 and "[" not in h else h for h in hosts)  # bare IPv6
+        self._names = {*LOOPBACK, *filter(None, map(_name, hosts))}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_limited(message: Message) -> None:

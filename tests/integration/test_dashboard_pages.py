@@ -144,6 +144,7 @@ def test_a_node_lists_only_what_holds_a_reservation(get):
 
 def test_a_service_has_its_endpoints_and_its_own_history(get):
     page = get("/services/web")
+    assert rows(page, "tasks")[0][1:5] == ["web.2", "assigned", "1", "a"]
     assert ["web.2", "a", "192.0.2.1", "30000/tcp", "80"] in rows(page, "endpoints")
     assert column(page, "events", 1) == ["service.created"]
 

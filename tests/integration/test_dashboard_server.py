@@ -1,5 +1,6 @@
 """`berth ui` as a server: whom it answers, and how it starts, fails and stops."""
 
+import os
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -92,6 +93,7 @@ def test_it_waits_for_the_schema(empty_url):
         assert fetch(address).status_code == 200
 
 
+@pytest.mark.skipif("BERTH_TEST_POOLED" in os.environ, reason="it would count the pooler's own")
 def test_many_readers_share_a_few_connections(url, sql):
     with dashboard(url) as address, ThreadPoolExecutor(12) as threads:
         assert {page.status_code for page in threads.map(fetch, [address] * 24)} == {200}
