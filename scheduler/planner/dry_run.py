@@ -128,15 +128,20 @@ class _DryRun:
         service = Service(
             known.id, known.name, entry.pool, shape, replicas(entry), policy, known.revision
         )
+        service = replace(service, previous=known.previous, rollout=known.rollout)
         if rollout:
             service = replace(
                 service, rollout=rollout.state, revision=rollout.revision, previous=rollout.previous
             )
+        if known.before and service.target != service.revision:
+            spec = known.before.spec
+            service = replace(service, pool=spec["pool"], shape=shape_of(spec))
         members = self.world.members(known.id)
-        nodes = hosts(self.snapshots[entry.pool], shape) if on_every_node(entry) else {}
+        nodes = hosts(self.snapshots[service.pool], service.shape) if on_every_node(entry) else {}
         decision = reconcile_service(service, members, nodes)
         for member in members:
             stale = member.live and member.revision != service.revision
+            stale = stale and service.rollout != "halted"
             if why := decision.terminate.get(
                 member.id, stale and f"replaced by revision {service.revision}"
             ):
@@ -144,7 +149,7 @@ class _DryRun:
                     results.Displaced(task_name(known.name, member.number), member.node, why)
                 )
         self.ending |= decision.terminate.keys()
-        self.create(entry.pool, known.id, known.name, shape, decision.create)
+        self.create(service.pool, known.id, known.name, service.shape, decision.create)
 
     def create(
         self, pool: str, workload: int, name: str, shape: Shape, spans: list[NewTasks]
