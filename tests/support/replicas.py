@@ -99,19 +99,28 @@ def commit_together(url, *bids):
         return [cause for result in results for cause in result.result()]
 
 
-@contextmanager
 def before_commit(action):
     """Call `action` once, when a replica has made a plan and has not yet written it."""
-    commit, pending = rounds.commit, [action]
+    return _before("commit", lambda _, __, w, *___: w.placed or w.parked or w.rejected, action)
 
-    def interrupted(conn, snapshot, writes, *args):
-        if pending and (writes.placed or writes.parked or writes.rejected):
+
+def before_locking_parked(action):
+    """Call `action` once, between a round's snapshot and its locking of tasks that were parked."""
+    return _before("read_parked", lambda _, __, size, *___: size, action)
+
+
+@contextmanager
+def _before(name, when, action):
+    original, pending = getattr(rounds, name), [action]
+
+    def interrupted(*args):
+        if pending and when(*args):
             pending.pop()()
-        return commit(conn, snapshot, writes, *args)
+        return original(*args)
 
-    with mock.patch.object(rounds, "commit", interrupted):
+    with mock.patch.object(rounds, name, interrupted):
         yield
-    assert not pending, "no replica made a plan"
+    assert not pending, f"no replica came to {name}"
 
 
 def let_time_pass(url, seconds):

@@ -39,3 +39,9 @@ def test_the_order_of_entries_does_not_matter(random):
     shuffled = {key: random.sample(entries, len(entries)) for key, entries in manifest.items()}
     first, second = offline(manifest), offline(shuffled)
     assert (first.assignments, first.unplaced) == (second.assignments, second.unplaced)
+
+
+@given(randoms)
+@settings(max_examples=EXAMPLES // 3)
+def test_long_lines_of_unlike_tasks(random):
+    assert_agrees(random_manifest(random, random.randint(2, 16), workloads=70, most=2))

@@ -8,7 +8,7 @@ from scheduler.daemon.replica import settle
 from tests.support import clusters, server
 from tests.support.builders import held, mount, node, planned, waiting, where, workload
 from tests.support.reference import Reference
-from tests.support.replicas import before_commit, let_time_pass
+from tests.support.replicas import before_commit, before_locking_parked, let_time_pass
 
 
 def spare(name, cpu=1, **fields):
@@ -138,6 +138,21 @@ def test_room_is_made_elsewhere_when_the_held_node_goes(client, replica, apply):
     client.cordon("a")
     replica.settle()
     assert where(client) == {"x.1": "a", "urgent": "b"}
+
+
+def test_a_lost_hold_is_made_again_by_one_replica_only(client, replica, new_replica, apply):
+    apply(nodes=[node(name) for name in "abc"], tasks=[spare("x", 4, count=3)])
+    assert client.report("a", "x.1", "running") and client.report("b", "x.2", "running")
+    apply(tasks=[urgent()])
+    client.cordon("a")
+
+    def a_rival_makes_room_on_b():
+        new_replica(turn_wait=0).settle()
+        assert client.report("b", "x.2", "terminated")
+
+    with before_locking_parked(a_rival_makes_room_on_b):
+        replica.settle()
+    assert (where(client)["urgent"], evicted(client)) == ("b", ["x.1", "x.2"])
 
 
 def test_two_replicas_do_not_hold_the_same_room_twice(client, bid, replica, apply):

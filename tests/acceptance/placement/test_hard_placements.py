@@ -1,0 +1,85 @@
+"""Zones, gangs, devices, preemption, holds and rebalancing, each among several replicas."""
+
+from collections import Counter
+
+from tests.support.builders import held, node, pool, waiting, where, workload
+from tests.support.waiting import until
+
+IN_TURNS = (2, "--turn-wait", "10m", "--batch-size", "2")
+RACING = (3, "--turn-wait", "0s", "--batch-size", "1")
+
+
+def test_nine_replicas_land_three_to_a_zone(client, replicas):
+    replicas(*IN_TURNS)
+    nodes = [node(f"{zone}{n}", labels={"zone": zone}) for n, zone in enumerate("aaaaaabc")]
+    services = [workload("web", replicas=9, spread_by="zone")]
+    client.wait(client.apply({"nodes": nodes, "services": services}))
+    assert Counter(name[0] for name in where(client).values()) == {"a": 3, "b": 3, "c": 3}
+
+
+def test_gangs_that_fit_one_at_a_time_never_get_half_each(client, replicas, sql):
+    replicas(*RACING)
+    gangs = [
+        workload(f"g{n}", count=12, gang=True, strategy=["spread", "best-fit"][n % 2])
+        for n in range(8)
+    ]
+    client.apply({"nodes": [node(f"n{n}") for n in range(5)], "tasks": gangs})
+    for _ in gangs:
+        (running,) = {task.workload for task in until(lambda: client.tasks(holding=True))}
+        assert client.report(client.task(f"{running}.5").node, f"{running}.5", "failed")
+        until(lambda gang=running: not client.tasks(workload=gang, holding=True))
+    transactions = """SELECT count(*), count(DISTINCT split_part(task, '.', 1)) FROM berth.event
+                      WHERE type = 'task.assigned' GROUP BY xid"""
+    assert sql(transactions) == [(12, 1)] * 8
+
+
+def test_no_device_is_given_twice_and_the_lowest_free_go_first(client, replicas, sql):
+    replicas(*RACING)
+    tasks = [workload("train", cpu=0, gpu=2, count=9), workload("plain", node="a")]
+    client.apply({"nodes": [node("a", gpu=8), node("b", gpu=8)], "tasks": tasks})
+    until(lambda: len(where(client)) == 9)
+    pairs = [(name, [n, n + 1]) for name in "ab" for n in (0, 2, 4, 6)]
+    assert sql("SELECT node, devices FROM berth.assignments ORDER BY 1, 2") == [("a", []), *pairs]
+
+    (last,) = waiting(client)
+    ending = next(name for name, at in held(client).items() if at == ("b", [], [2, 3]))
+    client.terminate_task(ending)
+    assert until(lambda: held(client).get(last)) == ("b", [], [2, 3])
+
+
+def test_urgent_tasks_evict_no_more_than_they_need(client, replicas):
+    replicas(*RACING)
+    spare = workload("spare", cpu=2, count=12, preemptible=True)
+    client.apply({"nodes": [node(f"n{n}") for n in range(6)], "tasks": [spare]})
+    until(lambda: len(where(client)) == 12)
+    client.apply({"tasks": [workload("urgent", cpu=4, count=4, priority=1)]})
+    until(lambda: len(client.tasks(workload="urgent", holding=True)) == 4)
+    evicted = sorted(event.task for event in client.events(type="task.evicted"))
+    assert len(evicted) == 8
+    until(lambda: sorted(waiting(client)) == evicted)
+
+
+def test_a_large_task_is_not_starved_by_a_stream_of_small_ones(client, replicas, sql):
+    replicas(*RACING)
+    small = workload("small", count=4)
+    client.apply({"pools": [pool(hold_after="1s")], "nodes": [node("a")], "tasks": [small]})
+    until(lambda: len(where(client)) == 4)
+    client.apply({"tasks": [workload("big", cpu=4)]})
+    until(lambda: sql("SELECT task, node FROM berth.holds") == [("big", "a")])
+    client.apply({"tasks": [workload("stream", count=20)]})
+    for n in (1, 2, 3):
+        client.terminate_task(f"small.{n}")
+        until(lambda: waiting(client)["stream.1"] == "0 of 1 nodes fit: 1 held for big")
+    client.terminate_task("small.4")
+    assert until(lambda: where(client)) == {"big": "a"}
+
+
+def test_rebalancing_evens_out_and_a_second_run_moves_nothing(client, replicas):
+    replicas(*IN_TURNS)
+    services = [workload(name, replicas=6) for name in ("api", "web")]
+    client.wait(client.apply({"nodes": [node("a", cpu=12)], "services": services}))
+    client.apply({"nodes": [node("b"), node("c")]})
+    assert len(client.rebalance().moves) == 8
+    until(lambda: [n.tasks for n in client.nodes()] == [4, 4, 4])
+    again = client.rebalance()
+    assert (again.moves, again.under_way) == ([], 0)
