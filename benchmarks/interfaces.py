@@ -29,7 +29,10 @@ CHANGES = (
     "pool resume", "rebalance --dry-run --max-moves 100", "migrate", "schema",
 )  # fmt: skip
 VIEWS = ("assignments", "pending", "tasks", "nodes", "services", "endpoints", "events")
-PAGES = ("/",)
+PAGES = (
+    "/", "/nodes", "/nodes/node-1", "/services", "/services/svc-0", "/tasks", "/tasks/svc-0.1",
+    "/tasks/huge-0.1", "/waiting", "/events",
+)  # fmt: skip
 
 
 def _fleet(nodes: int, tasks: int) -> Json:

@@ -77,6 +77,14 @@ class Round:
             backlog.state[[i for i in wanted if backlog.keys[i] not in found]] = State.LOCKED
         backlog.note_heads(parked.heads)
         self.unfinished |= bool(groups)
+        if groups and any(self._lost_its_hold(backlog.shapes[i]) for i in wanted):
+            # They were locked after the snapshot, so a rival may have made room for them since.
+            now = pools.read_feed(self._conn, snapshot.pool.name, self._mirror.cursor)
+            if not now or now.holds != snapshot.holds:
+                self.groups.clear()
+
+    def _lost_its_hold(self, shape: Shape) -> bool:
+        return bool(shape.holder) and shape.holder not in held(self._mirror.snapshot).by_task
 
     def _stop_at(self, place: Place) -> None:
         self._before = min(self._before or place, place)
@@ -128,11 +136,10 @@ class Round:
             shape = backlog.shapes[i]
             if head is None or backlog.state[i] > State.ASLEEP:
                 continue
-            lost_its_hold = shape.holder and shape.holder not in held(snapshot).by_task
             hopeful = backlog.state[i] == State.ASLEEP and can_make_room(
                 snapshot, shape, waited or 0
             )
-            if lost_its_hold or hopeful:
+            if hopeful or self._lost_its_hold(shape):
                 backlog.state[i] = State.FORCED
                 self.unfinished = True
             if reword and key not in self.writes.parked:

@@ -31,7 +31,7 @@ def spread(snapshot: Snapshot, shape: Shape, siblings: Ints | None) -> list[Crit
     def most_free_memory(at: Ints, turn: Turn) -> NDArray[Any]:
         return (turn + 1) * memory - free[at]
 
-    def fewest_siblings_then_tasks_then_name(at: Ints, turn: Turn) -> Ints:
+    def fewest_siblings_then_tasks_then_name(at: Ints, turn: Turn) -> NDArray[Any]:
         # One key rather than three, since alike nodes tie on all but the last; 21 bits each.
         key = (tasks[at] << 21) + rank[at] + turn * (2**42 + 2**21)
         return key if siblings is None else key + (siblings[at] << 42)
@@ -161,7 +161,8 @@ class Leaders:
             at = passing(snapshot, [*status(snapshot, shape)]).nonzero()[0]
             heap += zip(*(key(at, 0).tolist() for key in self._keys), at.tolist(), strict=True)
             heapq.heapify(heap)
-        best, refused = None, []
+        best = None
+        refused: list[tuple[int, int, int]] = []
         while heap and best is None and len(refused) < self.TRIES:
             i = heap[0][2]
             now = int(self._keys[0](i, 0)), int(self._keys[1](i, 0)), i
