@@ -9,7 +9,7 @@ from tests.support import clusters, server
 from tests.support.builders import held, planned, waiting
 from tests.support.clusters import randoms
 from tests.support.reference import Reference
-from tests.support.replicas import Replica
+from tests.support.replicas import Replica, let_time_pass
 
 EXAMPLES = settings().max_examples // 8
 
@@ -17,8 +17,8 @@ EXAMPLES = settings().max_examples // 8
 class History:
     """Makes each change to a database and to the reference."""
 
-    def __init__(self, random, client, replicas):
-        self.random, self.client, self.replicas = random, client, replicas
+    def __init__(self, random, url, client, replicas):
+        self.random, self.url, self.client, self.replicas = random, url, client, replicas
         self.reference, self.submitted = Reference(), 0
         fleet = clusters.random_fleet(random, random.randint(2, 5))
         self.nodes, self.pools = clusters.names_in(fleet)
@@ -74,7 +74,7 @@ def history(random, server_url, template):
             for size in (random.choice([1, 2, 3]), random.choice([5, 2000]))
         ]
         client = stack.enter_context(Client(url))
-        yield History(random, client, replicas)
+        yield History(random, url, client, replicas)
         assert client.check() == []
         assert [dict(replica.tally.lost_claims) for replica in replicas] == [{}, {}]
 
@@ -104,3 +104,30 @@ def assert_explained(explanation, stored_reason, reference):
     assert stored_reason == explanation.reason
     assert {v.node: v.filter for v in explanation.nodes} == reference.refusals(task)
     assert [v.node for v in explanation.nodes if v.rank] == reference.ranked(task)
+
+
+@given(random=randoms)
+@settings(max_examples=EXAMPLES, phases=[Phase.generate])
+def test_with_evictions_and_holds_replicas_rest_only_when_nothing_is_left_to_do(
+    server_url, template, random
+):
+    """The reference knows no time, so here a fresh snapshot judges the replicas' own."""
+    with history(random, server_url, template) as h:
+        client = h.client
+        client.apply({"pools": [{"name": "default", "hold_after": "5m"}]})
+        for _ in range(12):
+            tasks = [h.new_task() | {"preemptible": random.random() < 0.6} for _ in range(2)]
+            note(tasks)
+            client.apply({"tasks": tasks})
+            for task in client.tasks(holding=True):
+                if task.desired == "terminated" and random.random() < 0.5:
+                    client.report(task.node, task.task_id, "terminated")
+                elif random.random() < 0.2:
+                    client.report(task.node, task.task_id, random.choice(["running", "succeeded"]))
+            if random.random() < 0.4:
+                random.choice([client.cordon, client.uncordon])(random.choice(h.nodes))
+            let_time_pass(h.url, random.choice([0, 0, 301]))
+            h.settle()
+            plan = client.plan({})
+            assert (plan.assignments, plan.displaced) == ([], [])
+            assert all(waiting(client).values())
