@@ -1,0 +1,193 @@
+"""Checks Berth's promise against the evidence of a run. It shares no code with Berth.
+
+Replaying events by ID raises no false alarm: an assignment writes its event while it holds the
+node, after every release that it counts on has committed.
+"""
+
+from collections import Counter, defaultdict
+from typing import NamedTuple
+
+ENDED = {"succeeded", "failed", "terminated", "rejected"}
+MOVES = ENDED | {"pending", "creating", "starting", "running", "stopping", "stopped", "lost"}
+CLOSES = {"node.cordoned": "status", "node.draining": "status", "node.silent": "silence"}
+OPENS = {"node.ready": "status", "node.returned": "silence"}
+
+
+class Violation(NamedTuple):
+    kind: str
+    detail: str
+
+
+def audit(evidence):
+    """What must never happen, and `unsettled`. Call it once the cluster is at rest."""
+    checks = (_history, _submissions, _processes, _outcomes, unsettled)
+    return [violation for check in checks for violation in check(evidence)]
+
+
+def workload(task_name):
+    return task_name.partition(".")[0]
+
+
+class Ledger:
+    """Who holds what. Both the history and the processes' notes are replayed through one."""
+
+    def __init__(self, evidence, witness):
+        self._evidence, self._witness = evidence, witness
+        self.used = defaultdict(Counter)
+        self._held = {}
+        self._holders = defaultdict(set)
+        self._volumes = {}
+
+    def take(self, task_id, name, node, claims):
+        self.give_back(task_id)
+        asked = self._evidence.submissions[workload(name)]
+        limits = {("claim given twice", f"{claim} of {node}"): 1 for claim in claims}
+        if asked.volume:
+            limits["volume given twice", asked.volume] = 1
+            if (home := self._volumes.setdefault(asked.volume, node)) != node:
+                yield self._found("volume moved", f"{asked.volume} from {home} to {node}")
+        if asked.max_per_node:
+            limits["too dense", f"{workload(name)} on {node}"] = asked.max_per_node
+        self._held[task_id] = node, asked.requests, limits
+        for (kind, what), most in limits.items():
+            holders = self._holders[kind, what]
+            holders.add(task_id)
+            if len(holders) > most:
+                yield self._found(kind, f"{what}, to tasks {sorted(holders)}")
+        self.used[node].update(asked.requests)
+        for resource in asked.requests:
+            used, ceiling = self.used[node][resource], self._evidence.ceilings[node][resource]
+            if used > ceiling:
+                detail = f"task {task_id} brought {node} to {used} {resource} of {ceiling}"
+                yield self._found("overbooked", detail)
+
+    def give_back(self, task_id):
+        if task_id in self._held:
+            node, requests, limits = self._held.pop(task_id)
+            self.used[node].subtract(requests)
+            for limit in limits:
+                self._holders[limit].discard(task_id)
+
+    def _found(self, kind, detail):
+        return Violation(kind, f"{detail} (by {self._witness})")
+
+
+def _history(evidence):
+    ledger, closed = Ledger(evidence, "the history"), defaultdict(set)
+    status, assigned = defaultdict(lambda: "pending"), set()
+    for event in evidence.events:
+        id, move = event.task_id, event.type.removeprefix("task.")
+        if event.type in CLOSES:
+            closed[event.node].add(CLOSES[event.type])
+        elif event.type in OPENS:
+            closed[event.node].discard(OPENS[event.type])
+        elif move == "assigned":
+            if id in assigned:
+                yield Violation("assigned twice", f"task {id}")
+            elif status[id] != "pending":
+                yield Violation("broken history", f"task {id} was assigned while {status[id]}")
+            if closed[event.node]:
+                yield Violation("placed on a closed node", f"task {id} on {event.node}")
+            assigned.add(id)
+            status[id] = "assigned"
+            yield from ledger.take(id, event.task, event.node, event.detail.get("claims", []))
+        elif move in MOVES or move == "resumed":
+            if event.detail["from"] != status[id] or status[id] in ENDED:
+                detail = f"task {id} was {status[id]}, then {move} from {event.detail['from']}"
+                yield Violation("broken history", detail)
+            status[id] = "assigned" if move == "resumed" else move
+            if move in ENDED:
+                ledger.give_back(id)
+    for task in evidence.tasks:
+        if task.status != status[task.task_id]:
+            detail = f"task {task.task_id} is {task.status}, not {status[task.task_id]}"
+            yield Violation("broken history", detail)
+    for node, reserved in evidence.reserved.items():
+        if Counter(reserved) != ledger.used[node]:
+            detail = f"{node} counts {reserved}, its tasks {dict(ledger.used[node])}"
+            yield Violation("wrong reservation", detail)
+
+
+def _submissions(evidence):
+    tasks = defaultdict(list)
+    for task in evidence.tasks:
+        tasks[workload(task.task)].append(task)
+        if task.task_id in evidence.terminated and task.desired != "terminated":
+            yield Violation("request lost", f"the termination of task {task.task_id}")
+    placed = Counter(workload(e.task) for e in evidence.events if e.type == "task.assigned")
+    for name, asked in evidence.submissions.items():
+        names = {task.task for task in tasks[name]}
+        # A task that could not be started may be placed again, as when its port was taken.
+        real = [task for task in tasks[name] if task.status != "failed"]
+        if len(names) < asked.count:
+            yield Violation("submission lost", f"{name} has {len(names)} of {asked.count} tasks")
+        elif len(real) > asked.count and not (asked.service or asked.reruns):
+            yield Violation("submission repeated", f"{name} has {len(real)} tasks")
+        if asked.gang and placed[name] % asked.count:
+            yield Violation("gang split", f"{placed[name]} of the {asked.count} tasks of {name}")
+
+
+def _processes(evidence):
+    ledger = Ledger(evidence, "the processes")
+    given = {
+        event.task_id: (event.task, event.node, sorted(event.detail.get("claims", [])))
+        for event in evidence.events
+        if event.type == "task.assigned"
+    }
+    restarts = Counter(
+        event.task_id
+        for event in evidence.events
+        if event.type == "task.desired" and event.detail["desired"] == "running"
+    )
+    starts, alive, first_id = Counter(), set(), {}
+    for note in evidence.notes:
+        id = note.task_id
+        if note.what == "end":
+            alive.discard(id)
+            ledger.give_back(id)
+            continue
+        starts[id] += 1
+        asked = evidence.submissions[workload(note.task)]
+        another = first_id.setdefault(note.task, id) != id and not (asked.service or asked.reruns)
+        if id in alive or starts[id] > 1 + restarts[id] or another:
+            yield Violation("ran twice", f"{note.task}, as task {id}")
+        if given.get(id) != (note.task, note.node, sorted(note.claims)):
+            yield Violation("ran unassigned", f"{note}, but the history has {given.get(id)}")
+        alive.add(id)
+        yield from ledger.take(id, note.task, note.node, note.claims)
+
+
+def _outcomes(evidence):
+    """Nothing harms the tasks themselves, so a process that ran has no reason to fail."""
+    ran = {note.task_id for note in evidence.notes if note.what == "start"}
+    for task in evidence.tasks:
+        if task.status == "succeeded" and task.task_id not in ran:
+            yield Violation("false outcome", f"task {task.task_id} succeeded and never ran")
+        if task.status == "failed" and task.task_id in ran:
+            yield Violation("false outcome", f"task {task.task_id} failed: {task.reason}")
+
+
+def unsettled(evidence):
+    """What is still to be done. With no more faults, it must come to nothing by itself."""
+    last = {note.task_id: note for note in evidence.notes}
+    alive = {id: note for id, note in last.items() if note.what == "start"}
+    serving, newest = Counter(), {task.task: task for task in evidence.tasks}
+    for task in evidence.tasks:
+        asked, note = evidence.submissions[workload(task.task)], alive.pop(task.task_id, None)
+        label = f"{task.task} (task {task.task_id})"
+        if task.status in ENDED:
+            if note:
+                yield Violation("process left over", f"{label} is {task.status}")
+            owed = asked.runs and not asked.service and newest[task.task] is task
+            if owed and task.status != "succeeded" and task.task_id not in evidence.terminated:
+                yield Violation("not resumed", f"{label} is {task.status}: {task.reason}")
+        elif asked.service and task.status == "running" and note and note.version == asked.version:
+            serving[workload(task.task)] += 1
+        else:
+            yield Violation("not resumed", f"{label} is {task.status}: {task.reason}")
+    for id, note in alive.items():
+        yield Violation("process left over", f"{note.task} (task {id}) is unknown")
+    for name, asked in evidence.submissions.items():
+        if asked.service and serving[name] != asked.count:
+            detail = f"{name} has {serving[name]} of {asked.count} replicas at {asked.version}"
+            yield Violation("not resumed", detail)
