@@ -5,10 +5,11 @@ from collections.abc import Collection
 
 import structlog
 
-from scheduler.model.errors import Refused, SchemaMismatch, Unavailable
+from scheduler.store import blame
 
 log = structlog.get_logger()
 SECONDS = 60.0
+STRIKES = 5  # failures in a row, after which what looks like bad luck is taken for a bad row
 
 
 class Quarantine:
@@ -17,6 +18,7 @@ class Quarantine:
     def __init__(self, batch_size: int) -> None:
         self.batch_size = self._full_size = batch_size
         self._until: dict[int, float] = {}
+        self._strikes = 0
 
     def workloads(self) -> list[int]:
         if self._until:
@@ -25,15 +27,21 @@ class Quarantine:
         return list(self._until)
 
     def succeeded(self) -> None:
+        self._strikes = 0
         self.batch_size = min(self._full_size, self.batch_size * 2)
 
     def failed(self, error: Exception, suspects: Collection[int]) -> bool:
         """Returns whether the suspect was put aside. Raises what no workload is to blame for."""
-        if isinstance(error, Unavailable | Refused | SchemaMismatch) or not suspects:
+        doubtful = blame.perhaps_the_rows(error)
+        if not (suspects and (doubtful or blame.surely_the_rows(error))):
             raise error
+        self._strikes += 1
         if len(suspects) > 1 and self.batch_size > 1:
             self.batch_size = max(1, self.batch_size // 4)
             return False
+        if doubtful and self._strikes < STRIKES:
+            return False
+        self._strikes = 0
         self.add(suspects, f"{type(error).__name__}: {error}")
         return True
 

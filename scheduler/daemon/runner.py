@@ -7,13 +7,15 @@ from typing import Protocol
 
 import structlog
 
-from scheduler.model.errors import Contended, Unavailable
+from scheduler.model.errors import BerthError, Contended, Unavailable
+from scheduler.store import blame
 from scheduler.store.connection import Connection
 from scheduler.store.link import Link
 from scheduler.store.upkeep import REPLICA
 
 log = structlog.get_logger()
 RETRY_SECONDS = 0.5
+REFUSED_SECONDS = 2.0
 
 
 class Loop(Protocol):
@@ -71,6 +73,14 @@ class Runner(threading.Thread):
                 log.warning("database.unavailable", loop=self.name, cause=str(error))
             self.connected, self._complaint = False, str(error)
             return random.uniform(0.5, 1) * RETRY_SECONDS
+        except BerthError as error:
+            if not blame.surely_the_rows(error):
+                raise
+            # Every replica would meet the same row, and the other loops are not held up by it.
+            if str(error) != self._complaint:
+                log.error("pass.failed", loop=self.name, cause=str(error))
+            self._complaint = str(error)
+            return REFUSED_SECONDS
         if self._complaint:
             log.info("database.available", loop=self.name)
         self.connected, self._complaint = True, ""
