@@ -8,8 +8,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_valida
 
 from scheduler.model import fields as f
 from scheduler.model.fields import Mistake
-from scheduler.model.quantities import format_amount, quote
-from scheduler.model.quantities import suggest as suggest
+from scheduler.model.quantities import format_amount, quote, suggest
 
 DEFAULT_REQUESTS = {"cpu": 100, "memory": 128 * 2**20}
 MAX_GANG = 10_000  # it is assigned in one transaction

@@ -123,7 +123,10 @@ def integer(low: int, high: int) -> Kind:
 
 
 name = matching(r"[A-Za-z0-9_-]{1,128}", "a name: up to 128 letters, digits, - and _")
-node_name = matching(r"[A-Za-z0-9_.-]{1,253}", "a node name: up to 253 letters, digits, ., - and _")
+node_name = matching(
+    r"(?!\.\.?$)[A-Za-z0-9_.-]{1,253}",  # no URL can name . or ..
+    "a node name: up to 253 letters, digits, ., - and _",
+)
 _label_key = matching(r"[^\x00-\x1f\x7f]{1,317}", "a label name: 1 to 317 printable characters")
 _resource_name = matching(r"[\w./-]{1,317}", "a resource name: letters, digits, ., /, - and _")
 port_number = whole(1, 65535)

@@ -10,6 +10,7 @@ from typing import Any
 import yaml
 
 Path = tuple[str | int, ...]
+_DEEPEST = 8  # no field lies deeper
 
 
 def lines_around(content: bytes, entry: Path) -> dict[Path, int]:
@@ -43,7 +44,7 @@ def _descend(
             return
         here = (*path, getattr(first, "value", "") if keyed else index)
         value = next(events) if keyed else first
-        if here[: len(entry)] == entry[: len(here)]:
+        if len(here) <= _DEEPEST and here[: len(entry)] == entry[: len(here)]:
             found[here] = first.start_mark.line + 1
             _descend(events, value, here, entry, found)
             if len(here) <= len(entry):

@@ -99,6 +99,8 @@ def translated() -> Iterator[None]:
             raise errors.SchemaMismatch(
                 "the database has no Berth schema; run `berth migrate`"
             ) from error
+        if error.sqlstate == "42501":
+            cause += "; connect as a role with more rights (see `berth roles --help`)"
         if kind := _BY_SQLSTATE.get(error.sqlstate or ""):
             raise kind(cause) from error
         if isinstance(error, psycopg.OperationalError | psycopg.InterfaceError):

@@ -34,6 +34,15 @@ def test_verdicts(cli, client, node, spawn):
     assert (entry["command"], entry["env"], entry["priority"]) == (command, {"A": "b=c"}, -1)
 
 
+def test_attach_streams_each_try_and_exits_with_the_last_code(cli, client, spawn, reachable_path):
+    spawn("berth", "scheduler")
+    state = reachable_path / "a"
+    spawn("berth-worker", "--node", "a", "--state-dir", state, "--drivers", "process")
+    until(lambda: client.nodes() and client.status().replicas)
+    result = cli("run", "--attach", "--retries", 1, "--", "sh", "-c", "echo $BERTH_NODE; exit 7")
+    assert (result.code, result.out) == (7, "a\na\n")
+
+
 @pytest.mark.parametrize("queue", [False, True])
 def test_a_task_that_no_replica_answers_is_withdrawn(client, node, settle, queue):
     with pytest.raises(Unavailable, match="no scheduler replica answered"):

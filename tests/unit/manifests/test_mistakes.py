@@ -61,6 +61,7 @@ def test_a_field_of_a_task(line, field, cause):
         ("tasks:\n  web: {}", "1: tasks", "expected a list"),
         ("tasks:\n- image: a", "2: tasks[0].name", "is required"),
         ("tasks:\n- name: a.b", "2: tasks[0].name", "is not a name"),
+        ("nodes: [{name: .., capacity: {}}]", "1: nodes[0].name", "is not a node name"),
         ("tasks: []\ntasks: []", "2", "'tasks' is repeated"),
         ("x-a: &a {}\n<<: *a\n<<: *a", "3", "'<<' is repeated"),
         (
@@ -107,6 +108,12 @@ def test_the_file_as_a_whole(text, start, cause):
 )
 def test_json(text, start):
     assert refusal(text, "m.json").startswith(f"m.json:{start}")
+
+
+def test_json_nested_almost_as_deep_as_python_allows():
+    for depth in range(850, 1010, 4):
+        text = '{"tasks": [{"name": ' + "[" * depth + "]" * depth + "}]}"
+        assert refusal(text, "m.json").endswith(("not a list", "limit of 20"))
 
 
 def test_a_legacy_encoding_is_refused_and_not_guessed():
