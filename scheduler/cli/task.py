@@ -16,6 +16,7 @@ def task_table(tasks: Sequence[Task]) -> None:
         (
             t.task_id,
             t.task,
+            t.revision,
             t.desired,
             t.status,
             t.updated_at,
@@ -26,7 +27,7 @@ def task_table(tasks: Sequence[Task]) -> None:
         )
         for t in tasks
     )
-    output.table("ID TASK DESIRED STATUS SINCE NODE PORTS EXIT REASON", rows, "No tasks.")
+    output.table("ID TASK REV DESIRED STATUS SINCE NODE PORTS EXIT REASON", rows, "No tasks.")
 
 
 def task_list(args: Namespace) -> None:

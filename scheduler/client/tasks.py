@@ -121,16 +121,11 @@ class Tasks(Manifests):
         self._require_ended(found, "terminate it first")
         if missing := tasks.missing_reference(self._conn, found[0]):
             raise Refused(f"{name} needs {missing}, which was removed; declare it again first")
-        spans = [
-            {
-                "workload": t.workload,
-                "revision": t.revision,
-                "first": t.number,
-                "last": t.number,
-                "generation": t.generation + 1,
-            }
-            for t in found
-        ]
+        slots = [(t.number, t.number, t.generation) for t in found]
+        if first.gang:  # with the members that have been pruned
+            slots = [(1, first.gang, max(t.generation for t in found))]
+        same = {"workload": first.workload, "revision": first.revision}
+        spans = [same | {"first": a, "last": b, "generation": g + 1} for a, b, g in slots]
         tasks.create(self._conn, spans)
         events.record(self._conn, "workload.rerun", self._actor, name=newest)
         return self._shown(tasks.find(self._conn, newest))

@@ -24,7 +24,7 @@ class Found(Struct):
     node: str | None
     pool: str
     service: bool
-    gang: bool
+    gang: int  # its size, or 0
 
     @property
     def ended(self) -> bool:
@@ -35,7 +35,7 @@ def _select(conn: Connection, where: str, *args: object) -> list[Found]:
     query = f"""
         SELECT DISTINCT ON (number) id, berth.task_key(id, created_at) AS key, name,
                workload_id AS workload, number, generation, revision, status, desired, node, pool,
-               service, coalesce(rules ? 'gang', false) AS gang
+               service, coalesce(rules -> 'gang', '0') AS gang
         FROM berth.task WHERE {where} ORDER BY number, generation DESC"""
     return fetch(conn, Found, query, *args)
 

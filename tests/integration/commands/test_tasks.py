@@ -102,6 +102,15 @@ def test_a_gang_is_removed_only_whole(client):
     assert client.tasks(workload="g") == []
 
 
+def test_a_gang_runs_again_whole_after_a_member_was_pruned(client, sql, settle):
+    client.apply({"tasks": [{"name": "g", "count": 2, "gang": True}]})
+    pruned, _ = client.terminate_task("g")
+    sql("SELECT berth.purge(ARRAY[%s]::int8[], '{}')", pruned.task_id)
+    client.rerun_task("g.2")
+    settle()
+    assert (client.task("g.1").node, client.task("g.2").node) == ("a", "a")
+
+
 def test_a_service_without_tasks_is_not_reported_as_removed(client):
     client.apply({"services": [{"name": "idle", "replicas": 0}]})
     with pytest.raises(NotFound):
