@@ -49,16 +49,19 @@ def node_show(args: Namespace) -> None:
     task_table(tasks)
 
 
+def _show_status(args: Namespace, node: Node, status: str) -> None:
+    silent = "" if node.status == status else ", but offline until its worker is heard again"
+    output.show(args, node, f"{node.node} is {status}{silent}")
+
+
 def node_cordon(args: Namespace) -> None:
     with Client(args.database_url) as client:
-        node = client.cordon(args.name)
-    output.show(args, node, f"{node.node} is {node.status}")
+        _show_status(args, client.cordon(args.name), "cordoned")
 
 
 def node_uncordon(args: Namespace) -> None:
     with Client(args.database_url) as client:
-        node = client.uncordon(args.name)
-    output.show(args, node, f"{node.node} is {node.status}")
+        _show_status(args, client.uncordon(args.name), "ready")
 
 
 def node_drain(args: Namespace) -> int:
@@ -66,27 +69,27 @@ def node_drain(args: Namespace) -> int:
     with Client(args.database_url) as client:
         state = client.drain(args.name, deadline=args.deadline, dry_run=args.dry_run)
         if waits:
-            total = len(state.moving) + len(state.blocked)
+            total = _left(state)
             with output.progress("Draining") as update:
                 state = client.wait_for_drain(
-                    args.name,
-                    lambda now: update(
-                        "Draining", total - len(now.moving) - len(now.blocked), total
-                    ),
+                    args.name, lambda now: update("Draining", total - _left(now), total)
                 )
     output.show(args, state, lambda: _show_drain(state, args.dry_run))
     return 3 if waits and state.blocked else 0
 
 
+def _left(state: Drain) -> int:
+    return len(state.moving) + len(state.blocked)
+
+
 def _show_drain(state: Drain, dry_run: bool) -> None:
-    verb = (
-        "would be draining"
-        if dry_run
-        else "is draining"
-        if state.moving or state.blocked
-        else "is drained"
-    )
-    output.say(f"{state.node} {verb}: {len(state.moving)} moving, {len(state.blocked)} blocking")
+    verb = "would be" if dry_run else "is"
+    if not _left(state):
+        output.say(f"{state.node} {verb} drained")
+        return
+    counts = f"{len(state.moving)} moving, {len(state.blocked)} blocking"
+    until = " until the deadline" if state.timed and state.blocked else ""
+    output.say(f"{state.node} {verb} draining: {counts}{until}")
     output.section("Moving", "TASK DETAIL", [(task.task, task.reason) for task in state.moving])
     output.section("Blocking", "TASK REASON", [(task.task, task.reason) for task in state.blocked])
 

@@ -8,7 +8,10 @@ from msgspec.structs import asdict
 from scheduler.cli import output
 from scheduler.cli.task import task_table
 from scheduler.client import Client
+from scheduler.model.lifecycle import ENDED
 from scheduler.model.results import Applied, Change, Service
+
+RECENT = 10  # ended tasks to show: a crash loop leaves over a thousand a day
 
 
 def _table(services: Sequence[Service]) -> None:
@@ -45,7 +48,10 @@ def service_show(args: Namespace) -> None:
         return
     _table([service])
     output.say()
-    task_table(tasks)
+    hidden = set([task.task_id for task in tasks if task.status in ENDED][:-RECENT])
+    task_table([task for task in tasks if task.task_id not in hidden])
+    if hidden:
+        output.say(f"and {len(hidden):,} earlier: berth task list --workload {args.name}")
     rows = [(e.task, e.address, f"{e.port}/{e.protocol}", e.target) for e in endpoints]
     output.section("Endpoints", "TASK ADDRESS PORT TARGET", rows)
 

@@ -152,7 +152,7 @@ class Fleet(Session):
         conn, result = self._conn, Rebalance([], 0)
         if not dry_run:
             declarations.lock(conn)
-        for name in [pool] if pool else pools.names(conn):
+        for name in pools.names(conn) if pool is None else [pool]:
             if under_way := tasks.moves_under_way(conn, name):
                 result.under_way += under_way
                 continue

@@ -10,7 +10,7 @@ from msgspec import Struct
 from scheduler.model import entries
 from scheduler.model.document import Path
 from scheduler.model.manifest import Manifest
-from scheduler.model.quantities import quote
+from scheduler.model.quantities import quote, suggest
 from scheduler.model.results import Change
 from scheduler.model.shape import Hints
 from scheduler.planner.members import NewTasks, Rollout
@@ -223,7 +223,7 @@ def _check_references(manifest: Manifest, existing: Existing) -> None:
     }
     for entry, path, kind, name in _references(manifest):
         if name not in names[kind]:
-            hint = entries.suggest(name, names[kind]) or f"; declare it under {kind}s"
+            hint = suggest(name, names[kind]) or f"; declare it under {kind}s"
             raise manifest.mistake(entry, path, f"there is no {kind} {quote(name)}{hint}")
 
 

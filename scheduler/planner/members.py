@@ -33,6 +33,7 @@ class Member(Struct, gc=False):
     ready: bool = False
     node: str | None = None
     draining: bool = False  # its node
+    silent: bool = False  # its node; in an outage it is long before the task is lost
     hints: Hints = Hints()
     attempt: int = 0  # how many failed in a row before it
     requeue: bool = False

@@ -28,7 +28,7 @@ from scheduler.planner.slots import Slot, lay_out
 from scheduler.planner.snapshot import Snapshot
 
 UNDER_WAY = ("updating", "rolling-back")
-BUDGET_POLL = 5.0  # outside a rollout, a slot's first task becomes ready without telling anyone
+BUDGET_POLL = 5.0  # not everything that makes a replica available again asks for a look
 VERDICT_WITHIN = 5.0  # past a deadline, placement gets this long to say why a task waits
 
 
@@ -254,7 +254,7 @@ class _Step:
             return False
         old = slot.live[0]
         if old.ready and spare <= 0:
-            if self.service.rollout == "complete":
+            if self.service.policy.max_unavailable:
                 self.decision.look_again(BUDGET_POLL)
             return False
         self._end(slot, old, f"{self._outdated(old)}, which needs its room")

@@ -21,7 +21,7 @@ class Slot:
 
     def unavailable(self) -> bool:
         """Whether it counts against `max_unavailable`."""
-        if any(member.ready for member in self.live):
+        if any(member.ready and not member.silent for member in self.live):
             return False
         return not self.live or any(member.expected or member.unjudged for member in self.live)
 

@@ -47,9 +47,8 @@ BEGIN
                            (SELECT reason FROM berth.waiting WHERE key = parked_as) END AS reason,
                        parked_as IS NOT NULL AS refused,
                        coalesce(rules ?| '{pinned,volumes}', false) AS rooted,
-                       node_id IS NOT NULL AND (
-                           SELECT status = 'draining' FROM berth.node WHERE id = node_id
-                       ) AS draining,
+                       coalesce(host.draining, false) AS draining,
+                       coalesce(host.silent, false) AS silent,
                        -- Room on a node that takes no tasks is not worth stopping anything for.
                        t.status = 'pending' AND hints IS NOT NULL AND EXISTS (
                            SELECT FROM berth.hold h WHERE task_id = t.id AND cause = 'replace'
@@ -63,6 +62,8 @@ BEGIN
                       UNION ALL
                       SELECT * FROM berth.task WHERE workload_id = w.id
                              AND number = ANY (w.numbers) AND NOT whole) t
+                LEFT JOIN LATERAL (SELECT status = 'draining' AS draining, silent FROM berth.node
+                                   WHERE id = t.node_id OFFSET 0) host ON true
                 WHERE ended_at IS NULL
                    OR t.status = 'failed' AND ended_at > now() - make_interval(secs => recent)
                    OR NOT EXISTS (

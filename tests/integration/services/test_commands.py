@@ -57,3 +57,19 @@ def test_waiting_for_drains(cli, client):
     forced = cli("node", "drain", "a", "--wait", "--deadline", "500ms")
     assert (forced.code, client.node("a").tasks) == (0, 0)
     assert forced.out.startswith("a is drained")
+
+
+def test_show_leaves_out_all_but_the_latest_ended_tasks(sim, url):
+    sim.apply(service(replicas=13))
+    sim.client.scale_service("web", 1)
+    shown = invoke("service", "show", "web", url=url)
+    assert [row[0] for row in shown.rows if row and row[0].isdigit()] == [
+        str(id) for id in (1, *range(4, 14))
+    ]
+    assert "and 2 earlier" in shown.out
+
+
+def test_cordoning_a_silent_node_says_both(sim, url):
+    sim.join("a")
+    sim.lose("a")
+    assert invoke("node", "cordon", "a", url=url).out.startswith("a is cordoned, but offline")

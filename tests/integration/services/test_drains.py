@@ -132,3 +132,8 @@ def test_a_silent_node_cannot_be_confirmed_empty(sim):
     sim.run()
     (blocker,) = sim.client.wait_for_drain("a").blocked
     assert "silent" in blocker.reason
+
+
+def test_rebalancing_an_empty_pool_name_is_not_rebalancing_every_pool(sim):
+    with pytest.raises(NotFound):
+        sim.client.rebalance(pool="")

@@ -85,3 +85,10 @@ def test_scaling_to_and_from_every_node_keeps_what_it_can(sim):
     sim.client.scale_service("web", 1)
     sim.run()
     assert [task.task_id for task in sim.serving()] == [first]
+
+
+def test_a_node_that_joins_while_the_service_is_being_applied_gets_its_replica(sim):
+    sim.client.atomically(lambda: (sim.apply(everywhere()), sim.join("a")))
+    sim.elapse(6)
+    sim.run()
+    assert sim.nodes() == ["a"]

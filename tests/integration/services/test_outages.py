@@ -62,3 +62,18 @@ def test_nodes_that_died_one_by_one_make_no_outage(sim):
     for node in NODES[:8]:
         sim.lose(node)
     assert (given_up(sim), sim.client.events(type="pool.outage")) == (8, [])
+
+
+def test_an_update_does_not_stop_a_replica_counting_on_silent_ones(sim):
+    fields = {"replicas": 10, "ports": ["80:80"]}
+    sim.join(*NODES[:10])
+    sim.apply(service(**fields))
+    sim.run()
+    sim.lose(*NODES[4:10])
+    sim.apply(service("2", **fields))
+    sim.run()
+    assert sim.revisions() == [1] * 10
+    sim.revive(*NODES[4:10])
+    sim.elapse(6)
+    sim.run()
+    assert sim.revisions() == [2] * 10
