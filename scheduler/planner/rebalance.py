@@ -1,10 +1,11 @@
 """Which service replicas to move so that a pool is as its strategy wants it.
 
 Moves are simulated until none helps, so that planning again afterwards finds nothing to do.
+The simulation's path is then forgotten: what is asked for is the shortest way to where it ended.
 """
 
 import heapq
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -24,6 +25,7 @@ class _Replica:
     task: Occupant  # where the simulation has it
     shape: Shape
     origin: int
+    original: Occupant
 
 
 class _Simulation:
@@ -36,7 +38,7 @@ class _Simulation:
             i = snapshot.position[task.node_id]
             follows_pool = shape.strategy in (None, snapshot.pool.strategy)
             if self.ready[i] and follows_pool and not (shape.node or shape.volumes):
-                self.on[i].append(_Replica(task, shape, i))
+                self.on[i].append(_Replica(task, shape, i, task))
 
     def largest_first(self, i: int) -> list[_Replica]:
         # By name rather than by ID, which a move changes.
@@ -45,10 +47,13 @@ class _Simulation:
             key=lambda r: (-r.shape.request("memory"), -r.shape.request("cpu"), r.task.name),
         )
 
-    def lift(self, replica: _Replica, within: Mask) -> tuple[Ranking, Ints]:
-        """Take the replica off its node, and say where it could go."""
+    def _remove(self, replica: _Replica) -> None:
         self.snapshot.release(replica.task)
         self.on[self.snapshot.position[replica.task.node_id]].remove(replica)
+
+    def lift(self, replica: _Replica, within: Mask) -> tuple[Ranking, Ints]:
+        """Take the replica off its node, and say where it could go."""
+        self._remove(replica)
         shape = replace(replica.shape, workload=replica.task.workload)
         at = (passing(self.snapshot, checks(self.snapshot, shape)) & within).nonzero()[0]
         return Ranking(self.snapshot, shape, replica.task.workload), at
@@ -106,11 +111,57 @@ class _Simulation:
             if not len(at):
                 self.put(replica, i, replica.task)
                 for other, was in zip(replicas[:done], before, strict=False):
-                    self.lift(other, targets)
+                    self._remove(other)
                     self.put(other, i, was)
                 return False
             self.put(replica, int(ranking.choose(at, [], 1)[0]))
         return True
+
+    def shortest_way(self) -> list[tuple[_Replica, int]]:
+        """Replicas of a service are alike, so none leaves a node to which another would come."""
+        ends = [(r, self.snapshot.position[r.task.node_id]) for r in self.moved.values()]
+        targets: dict[int, Counter[int]] = defaultdict(Counter)
+        for replica, i in ends:
+            targets[replica.task.workload][i] += 1
+        leaving = []
+        for replica, _ in ends:
+            if (wanted := targets[replica.task.workload])[replica.origin]:
+                wanted[replica.origin] -= 1
+            else:
+                leaving.append(replica)
+        left = {workload: wanted.elements() for workload, wanted in targets.items()}
+        return [(replica, next(left[replica.task.workload])) for replica in leaving]
+
+    def feasible(self, moves: list[tuple[_Replica, int]]) -> list[tuple[_Replica, int]]:
+        """Leave out the moves that would wait for each other's room for ever.
+
+        They are replayed as the reconciler makes them: in each service one at a time, by number.
+        """
+        if {replica.origin for replica, _ in moves}.isdisjoint(i for _, i in moves):
+            return moves
+        away = list(self.moved.values())
+        for replica in away:
+            self._remove(replica)
+        for replica in away:
+            self.put(replica, replica.origin, replica.original)
+        queues: dict[int, list[tuple[_Replica, int]]] = defaultdict(list)
+        for move in sorted(moves, key=lambda m: (len(m[0].task.name), m[0].task.name)):
+            queues[move[0].task.workload].insert(0, move)
+        while waiting := [queue for queue in queues.values() if queue]:
+            before = len(self.moved)
+            for queue in waiting:
+                while queue and self._try(*queue[-1]):
+                    queue.pop()
+            if len(self.moved) == before:
+                waiting[0].pop()
+        return [move for move in moves if move[0].task.id in self.moved]
+
+    def _try(self, replica: _Replica, i: int) -> bool:
+        if fits := i in self.lift(replica, self.ready)[1]:
+            self.put(replica, i)
+        else:
+            self.put(replica, replica.origin, replica.task)
+        return fits
 
 
 def rebalance(
@@ -130,8 +181,7 @@ def rebalance(
             progress = True
             if len(simulation.moved) >= most:
                 break
-    names = {node.id: node.name for node in snapshot.nodes}
     return [
-        Move(r.task.name, r.task.id, snapshot.nodes[r.origin].name, names[r.task.node_id])
-        for r in simulation.moved.values()
+        Move(r.task.name, r.task.id, snapshot.nodes[r.origin].name, snapshot.nodes[i].name)
+        for r, i in simulation.feasible(simulation.shortest_way())
     ]

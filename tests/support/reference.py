@@ -125,10 +125,10 @@ class Reference:
         """All or none. Where the first member goes matters only if it binds a volume."""
         for first in self.ranked(unit[0]):
             volumes = {name: dict(volume) for name, volume in self.volumes.items()}
-            self._put(unit[0], first)
+            self.put(unit[0], first)
             for member in unit[1:]:
                 if best := self.ranked(member):
-                    self._put(member, best[0])
+                    self.put(member, best[0])
             if all(member.node for member in unit):
                 return True
             self.volumes = volumes
@@ -136,10 +136,10 @@ class Reference:
                 member.node = None
         return False
 
-    def _put(self, task, name):
+    def put(self, task, name):
         here = self.on(name)
         taken = {device for other in here for device in other.devices}
-        free = [n for n in range(self._ceiling(name, "gpu")) if n not in taken]
+        free = [n for n in range(self.ceiling(name, "gpu")) if n not in taken]
         task.devices = free[: task.requests.get("gpu", 0)]
         task.ports, task.node = self._ports(task, name, here), name
         for volume in task.volumes:
@@ -151,7 +151,7 @@ class Reference:
     def on(self, name):
         return [task for task in self.tasks if task.node == name]
 
-    def _ceiling(self, name, resource):
+    def ceiling(self, name, resource):
         node = self.nodes[name]
         allocatable = amounts(node["capacity"] | node.get("allocatable", {})).get(resource, 0)
         ratios = self.pools[node.get("pool", "default")].get("overcommit", {})
@@ -171,7 +171,7 @@ class Reference:
         ):
             return "labels"
         for resource, amount in task.requests.items():
-            if amount and self._total([*here, task], resource) > self._ceiling(name, resource):
+            if amount and self._total([*here, task], resource) > self.ceiling(name, resource):
                 return "resources"
         if not all(self._may_mount(mount, name, here) for mount in task.mounts):
             return "mounts"
@@ -214,13 +214,13 @@ class Reference:
         if task.spec.get("strategy", self.pools[task.pool].get("strategy")) == "best-fit":
             cpu, memory, disk = (
                 self._total([*here, task], resource) / ceiling
-                if (ceiling := self._ceiling(name, resource))
+                if (ceiling := self.ceiling(name, resource))
                 else 0
                 for resource in ("cpu", "memory", "disk")
             )
             usual = (-((cpu + memory) + disk), name)
         else:
-            free = self._ceiling(name, "memory") - self._total([*here, task], "memory")
+            free = self.ceiling(name, "memory") - self._total([*here, task], "memory")
             usual = (-free, sum(t.workload == task.workload for t in here), len(here), name)
         return self._zone_rank(task, name), usual
 

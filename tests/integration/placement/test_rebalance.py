@@ -2,8 +2,9 @@
 
 from collections import Counter
 from contextlib import closing
+from random import Random
 
-from hypothesis import Phase, given, note, settings
+from hypothesis import Phase, example, given, note, settings
 
 from scheduler import Client
 from tests.support import clusters, server
@@ -58,7 +59,8 @@ def test_what_is_tied_to_its_node_stays(client, apply):
 
 
 @given(random=clusters.randoms)
-@settings(max_examples=settings().max_examples // 8, phases=[Phase.generate])
+@example(random=Random(548))  # one replica would wait for the room of its sibling
+@settings(max_examples=settings().max_examples // 8, phases=[Phase.explicit, Phase.generate])
 def test_moves_arrive_and_a_second_run_moves_nothing(server_url, template, random):
     fleet = clusters.random_fleet(random, nodes=6)
     services = [
