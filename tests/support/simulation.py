@@ -106,10 +106,10 @@ class Simulation:
         with closing(Bid(self.url)) as bid:
             assert bid.commit() == []
 
-    def run(self):
+    def run(self, settle=None):
         """The replica and the workers take turns until neither has anything to do."""
         for _ in range(MOST_ROUNDS):
-            self.settle()
+            (settle or self.settle)()
             if not any([self.work(node) for node in self.heard()]):  # noqa: C419
                 return
         raise AssertionError("the cluster never comes to rest")

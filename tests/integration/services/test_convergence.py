@@ -140,9 +140,9 @@ class Cluster(RuleBasedStateMachine):
             sim.client.uncordon(node)
         self.update("last")
         for _ in range(2):
-            sim.run()
+            sim.run(self.reconcile)
             sim.elapse(6)
-        sim.run()
+        sim.run(self.reconcile)
         state, revision = sim.rollout()
         room = {"roomy": 99, "writer": 1}.get(self.kind, len(NODES))
         wanted = len(NODES) if self.size == "every-node" else self.size
