@@ -3,6 +3,7 @@
 This is the one place where tests know how the daemon is put together.
 """
 
+import math
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from unittest import mock
@@ -62,7 +63,8 @@ class Bid:
         self._mirror.absorb(opened.changes)
         self._round = Round(self.conn, self._mirror, size, ())
         self._round.take(opened.groups)
-        self._round.plan()
+        with mock.patch("scheduler.daemon.round.PLANNING_SECONDS", math.inf):
+            self._round.plan()
 
     def close(self):
         self.conn.close()

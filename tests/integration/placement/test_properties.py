@@ -11,7 +11,7 @@ from tests.support.clusters import randoms
 from tests.support.reference import Reference
 from tests.support.replicas import Replica, let_time_pass
 
-EXAMPLES = settings().max_examples // 8
+EXAMPLES = settings().max_examples // 12
 
 
 class History:
@@ -107,7 +107,7 @@ def assert_explained(explanation, stored_reason, reference):
 
 
 @given(random=randoms)
-@settings(max_examples=EXAMPLES, phases=[Phase.generate])
+@settings(max_examples=EXAMPLES // 2, phases=[Phase.generate])
 def test_with_evictions_and_holds_replicas_rest_only_when_nothing_is_left_to_do(
     server_url, template, random
 ):

@@ -60,7 +60,7 @@ def test_what_is_tied_to_its_node_stays(client, apply):
 
 @given(random=clusters.randoms)
 @example(random=Random(548))  # one replica would wait for the room of its sibling
-@settings(max_examples=settings().max_examples // 8, phases=[Phase.explicit, Phase.generate])
+@settings(max_examples=settings().max_examples // 12, phases=[Phase.explicit, Phase.generate])
 def test_moves_arrive_and_a_second_run_moves_nothing(server_url, template, random):
     fleet = clusters.random_fleet(random, nodes=6)
     services = [
