@@ -16,7 +16,7 @@ from scheduler.planner.filters import Check, checks, passing, room
 from scheduler.planner.holds import held
 from scheduler.planner.making_room import Room, RoomMaker, may_preempt, may_starve
 from scheduler.planner.ranking import Leaders, Ranking
-from scheduler.planner.records import Group, Hold, Residents
+from scheduler.planner.records import Group, Hold, Occupant, Residents
 from scheduler.planner.snapshot import Ints, Snapshot
 
 Place = tuple[int, int]  # in the queue: minus the priority, then the ID
@@ -91,7 +91,7 @@ def plan(
     hopeless: set[Shape] = set()  # placing only takes room, so these need no second look
     for run in runs:
         done = 0
-        if run.shape not in hopeless and (placed := place(snapshot, run, leaders)):
+        if run.shape not in hopeless and (placed := place(snapshot, run, leaders, residents)):
             done = len(placed.at)
             if run.shape.holder:  # its room is in use now, or is not needed
                 snapshot.holds = [h for h in snapshot.holds if h.task_id != run.shape.holder]
@@ -115,15 +115,28 @@ def can_make_room(snapshot: Snapshot, shape: Shape, waited: float) -> bool:
     )
 
 
-def place(snapshot: Snapshot, run: Run, leaders: Leaders | None = None) -> Placed | None:
+def place(
+    snapshot: Snapshot, run: Run, leaders: Leaders | None = None, residents: Residents | None = None
+) -> Placed | None:
     """Place as many of the run as fit; of a gang, all or none."""
     shape, workload = run.shape, run.group.workload if run.numbers[0] else 0
     found = checks(snapshot, shape)
     single = len(run.ids) == 1 and not shape.gang
-    if leaders and single and (best := leaders.find(shape, workload, found)) is not None:
+    # A successor must fit beside its predecessor, but is ranked as if that were gone already.
+    # Otherwise each update would crowd a service that was evenly spread.
+    near = residents.some([shape.replaces]) if residents and single and shape.replaces else ()
+    leaving = next(
+        (t for t in near if t.id == shape.replaces and t.node_id in snapshot.position), None
+    )
+    if (
+        leaders
+        and single
+        and not leaving
+        and (best := leaders.find(shape, workload, found)) is not None
+    ):
         chosen = [best]
         snapshot.reserve(shape, workload, chosen)
-    elif not (chosen := _reserve_best(snapshot, shape, workload, len(run.ids), found)):
+    elif not (chosen := _reserve_best(snapshot, shape, workload, len(run.ids), found, leaving)):
         return None
     elif len(chosen) < len(run.ids):
         run = run.part(0, len(chosen))
@@ -134,7 +147,12 @@ def place(snapshot: Snapshot, run: Run, leaders: Leaders | None = None) -> Place
 
 
 def _reserve_best(
-    snapshot: Snapshot, shape: Shape, workload: int, wanted: int, found: list[Check]
+    snapshot: Snapshot,
+    shape: Shape,
+    workload: int,
+    wanted: int,
+    found: list[Check],
+    leaving: Occupant | None,
 ) -> list[int]:
     at = passing(snapshot, found).nonzero()[0]
     binds = bool(shape.volumes) and snapshot.unbound(shape)
@@ -146,10 +164,11 @@ def _reserve_best(
     chosen: list[int] = []
     for nodes in _by_preference(snapshot, shape, at):
         if len(nodes) and len(chosen) < wanted and not (binds and chosen):
-            ranking = Ranking(snapshot, shape, workload)
-            if binds:  # the first task binds the volume, and the others must join it
-                nodes = ranking.choose(nodes, found, 1)
-            picks = ranking.choose(nodes, found, wanted - len(chosen))
+            with snapshot.discounting(leaving):
+                ranking = Ranking(snapshot, shape, workload)
+                if binds:  # the first task binds the volume, and the others must join it
+                    nodes = ranking.choose(nodes, found, 1)
+                picks = ranking.choose(nodes, found, wanted - len(chosen))
             snapshot.reserve(shape, workload, picks)
             chosen += picks.tolist()
     return chosen

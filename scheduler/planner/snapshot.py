@@ -4,7 +4,8 @@ A node keeps its position for as long as the snapshot lives; `rank` gives the or
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import count, islice
 from typing import Any, TypeVar
 
@@ -181,9 +182,7 @@ class Snapshot:
 
     def release(self, task: Occupant) -> None:
         i = self.position[task.node_id]
-        self.tasks[i] -= 1
-        for resource, free in self.free.items():
-            free[i] += task.request(resource)
+        self._shift(task, i, -1)
         if task.workload in self._workloads[i]:
             self._workloads[i].remove(task.workload)
             self._forget(task.workload, i)
@@ -194,6 +193,24 @@ class Snapshot:
                 self.free_ports[claim[0]][i] += 1
         for name in self.volumes.keys() & task.writes:
             self.volumes[name].writers -= 1
+
+    @contextmanager
+    def discounting(self, task: Occupant | None) -> Iterator[None]:
+        """For ranking only: the load of the task's node is, for a moment, what it will be."""
+        if task is None or task.workload not in self._workloads[i := self.position[task.node_id]]:
+            yield
+            return
+        self._shift(task, i, -1)
+        self._workloads[i].remove(task.workload)
+        self._forget(task.workload, i)
+        yield
+        self._shift(task, i, 1)
+        self._count(task.workload, [i])
+
+    def _shift(self, task: Occupant, i: int, sign: int) -> None:
+        self.tasks[i] += sign
+        for resource, free in self.free.items():
+            free[i] -= sign * task.request(resource)
 
     def in_range(self, i: int, claim: Claim) -> bool:
         low, high = self.nodes[i].port_range

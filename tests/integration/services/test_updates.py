@@ -109,6 +109,16 @@ def test_applying_the_old_definition_takes_an_update_back(sim):
     assert (sim.rollout(), sim.serving()) == (("complete", 1), before)
 
 
+@pytest.mark.parametrize("fields", [{}, {"spread_by": "zone"}], ids=["nodes", "zones"])
+def test_an_update_leaves_the_replicas_as_evenly_spread(sim, fields):
+    for node in "abc":
+        sim.join(node, zone=node)
+    for version in "12":
+        sim.apply(service(version, replicas=3, **fields))
+        sim.run()
+        assert sim.nodes() == ["a", "b", "c"]
+
+
 def test_restart_replaces_every_replica_in_steps(sim):
     serving = start(sim)
     sim.client.restart_service("web")
