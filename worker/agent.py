@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import structlog
 
 from scheduler.model.agent import Answer, Beat, Hello, Order, Output, Report, Spec
-from scheduler.model.errors import Unavailable
+from scheduler.model.errors import Fenced, Unavailable
 from scheduler.model.lifecycle import ENDED, Status
 from scheduler.store import agents
 from scheduler.store.link import Link
@@ -26,6 +26,8 @@ from worker.state import Record, State
 log = structlog.get_logger()
 
 _RETRY = 1.0
+_PATIENCE = 9.0  # above the call's lock timeout; with the default heartbeat, under 15 s of silence
+_CONTEST_EVERY = 60.0
 _OUTPUT_PER_BEAT = 2 << 20  # keeps a heartbeat short, however much the tasks write
 _HAS_NO_PROCESS = ENDED | {Status.ASSIGNED, Status.STOPPED}
 
@@ -58,6 +60,7 @@ class Agent:
         self._generation = 0  # of the connection that the orders came from
         self._outage: str | None = None
         self._changed = self._leaving = False
+        self._may_contest_at = 0.0
 
     def run(self) -> None:
         for record in self._state.records():
@@ -87,13 +90,22 @@ class Agent:
     def _beat(self) -> None:
         self._changed = False
         try:
-            with self._link.use() as conn:
+            with self._link.use(_PATIENCE) as conn:
                 beat = self._compose()
                 answer = agents.sync(conn, beat, self._settings.token)
         except Unavailable as error:
             if str(error) != self._outage:
                 log.warning("database.unavailable", cause=str(error))
             self._outage = str(error)
+            return
+        except Fenced:
+            # The rival may be only a hello from this state directory that was long on its way. A
+            # real one refuses the next hello, or, if it is a clone, contests the node in turn.
+            if self._incarnation is None or time.monotonic() < self._may_contest_at:
+                raise
+            log.warning("worker.displaced", node=self._state.node)
+            self._incarnation, self._may_contest_at = None, time.monotonic() + _CONTEST_EVERY
+            self._doubt()
             return
         self._accept(beat, answer)
 

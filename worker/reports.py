@@ -39,7 +39,9 @@ def catch_up(order: Order, record: Record) -> list[Report]:
 def without_record(order: Order) -> list[Report]:
     """Such a task may have run already, so it is never run."""
     if order.status in TAKEN_UP:
-        return [Report(order.key, order.status, S.FAILED, reason=NO_RECORD)]
+        return [Report(order.key, order.status, S.FAILED, reason=order.damage or NO_RECORD)]
+    if order.damage and order.status is S.ASSIGNED:  # only a claimed task can fail
+        return [Report(order.key, S.ASSIGNED, S.CREATING)]
     return []
 
 

@@ -53,6 +53,7 @@ def upgrade() -> None:
         sa.Column("node_id", sa.Integer, nullable=False),
         sa.Column("name", NAME, nullable=False),
         sa.Column("task", sa.Text),
+        sa.CheckConstraint("name ~ '^[0-9]{1,5}/(tcp|udp|gpu)$'", name="claim_name"),
         sa.PrimaryKeyConstraint("node_id", "name", name="claim_pkey"),
         schema="berth",
     )
@@ -340,7 +341,7 @@ def downgrade() -> None:
             berth.task, berth.waiting, berth.node, berth.workload, berth.volume CASCADE;
         DROP TYPE berth.bid;
         DO $$ BEGIN
-            EXECUTE (SELECT 'DROP FUNCTION ' || string_agg(oid::regprocedure::text, ', ')
+            EXECUTE (SELECT 'DROP ROUTINE ' || string_agg(oid::regprocedure::text, ', ')
                      FROM pg_proc WHERE pronamespace = 'berth'::regnamespace);
         END $$;
         """

@@ -4,20 +4,23 @@ import random
 import threading
 import time
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cached_property, wraps
 from typing import Concatenate, ParamSpec, Self, TypeVar
 
 import psycopg
 
 from scheduler import options
-from scheduler.model.errors import Contended, Refused
+from scheduler.model.errors import Contended, Refused, Unavailable
 from scheduler.store import connection
 from scheduler.store.connection import Connection
+from scheduler.store.watchdog import watched
 
 P = ParamSpec("P")
 T = TypeVar("T")
 S = TypeVar("S", bound="Session")
 ATTEMPTS = 5
+UNEASY_AFTER = 5.0  # seconds into a call; from then on the server must show that it is there
 
 
 class Session:
@@ -98,12 +101,30 @@ class Session:
 
     def _attempt(self, work: Callable[[], T], kind: connection.Kind) -> T:
         joined = self._joined or self._depth > 0
-        with connection.translated(), connection.transaction(self._conn, kind, joined=joined):
+        with (
+            self._minding(joined),
+            connection.translated(),
+            connection.transaction(self._conn, kind, joined=joined),
+        ):
             self._depth += 1
             try:
                 return work()
             finally:
                 self._depth -= 1
+
+    @contextmanager
+    def _minding(self, joined: bool) -> Iterator[None]:
+        """A server that has failed us is left, so that the next call looks for the primary."""
+        if joined:
+            yield
+            return
+        try:
+            with watched(self._conn, UNEASY_AFTER, ask_server=True):
+                yield
+        except Unavailable as error:
+            if not isinstance(error, Contended):
+                self.close()
+            raise
 
     def _require_no_transaction(self) -> None:
         """Replicas cannot see what is not committed, so waiting for them would be in vain."""

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 
+import structlog
+
 from scheduler.model.shape import Shape
 from scheduler.planner.backlog import Backlog, State
 from scheduler.planner.records import Pool
@@ -10,6 +12,8 @@ from scheduler.store import pools
 from scheduler.store.connection import Connection
 from scheduler.store.pools import Cursor, Feed
 from scheduler.store.rounds import Assigned, Writes
+
+log = structlog.get_logger()
 
 
 class Mirror:
@@ -20,6 +24,8 @@ class Mirror:
         self.reasons_stale = False
 
     def absorb(self, feed: Feed) -> None:
+        if feed.damaged:
+            log.error("rows.unreadable", pool=feed.pool.name, rows=feed.damaged)
         if feed.whole:
             self.snapshot, self.backlog = Snapshot(feed.pool), Backlog()
         snapshot, backlog = self.snapshot, self.backlog

@@ -174,10 +174,11 @@ class Placer:
             {id: self._losses[id] + 1 for id in lost if alone and lost[id] != "node"}
         )
         if stuck := {id for id, times in self._losses.items() if times >= MOST_LOSSES}:
-            workloads = {
-                one.run.group.workload for one in writes.placed if not stuck.isdisjoint(one.run.ids)
-            }
-            cause = f"the database's {lost[min(stuck)]} guard refuses its plan"
+            # Those behind it on its node may have lost only because it is counted before them.
+            first = next(one.run for one in writes.placed if not stuck.isdisjoint(one.run.ids))
+            workloads, guard = {first.group.workload}, lost[min(stuck.intersection(first.ids))]
+            cause = f"the database's {guard} guard refuses its plan"
+            self._losses.clear()
             self._quarantine.add(workloads, cause)
             rounds.note_trouble(conn, workloads, f"set aside, as {cause}; run `berth check`")
 

@@ -78,6 +78,7 @@ class Order(Struct, frozen=True):
     desired: Desired
     ready: bool
     launch: Launch | None = None  # left out for the keys in `Beat.known`
+    damage: str | None = None  # why there is no `launch` all the same
 
 
 class Hello(Struct, frozen=True):

@@ -5,15 +5,32 @@ import secrets
 
 import msgspec
 
-from scheduler.model.agent import Answer, Beat
-from scheduler.store.connection import Connection, encode, rows, value
+from scheduler.model.agent import Answer, Beat, Order
+from scheduler.store.connection import Connection, encode, in_transaction, rows, value
 
 _ANSWER = msgspec.json.Decoder(Answer)
 
 
 def sync(conn: Connection, beat: Beat, token: str | None = None) -> Answer:
     query = "SELECT berth.sync(%s::jsonb, %s)::text"
-    return _ANSWER.decode(value(conn, query, encode(beat), token))
+    if conn.autocommit and not in_transaction(conn):
+        query = "CALL berth.sync_and_commit(%s::jsonb, %s, NULL)"
+    data = value(conn, query, encode(beat), token)
+    try:
+        return _ANSWER.decode(data)
+    except msgspec.ValidationError:
+        return _salvage(data)
+
+
+def _salvage(data: str) -> Answer:
+    """One damaged definition must not keep a worker from its other tasks."""
+    loose = msgspec.json.decode(data)
+    for order in loose["orders"]:
+        try:
+            msgspec.convert(order, Order)
+        except msgspec.ValidationError as error:
+            order.update(launch=None, damage=f"its definition cannot be read: {error}")
+    return msgspec.convert(loose, Answer)
 
 
 def issue_token(conn: Connection, node: str) -> str:

@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import Any
 
 import msgspec
-from msgspec import Struct
+from msgspec import Raw, Struct
 
 from scheduler.model.errors import NotFound
 from scheduler.model.quantities import quote
@@ -27,6 +27,26 @@ class Feed(Struct):
     nodes: list[Node]
     shapes: list[tuple[str, Shape, int | None]]  # key, shape, first task
     holds: list[Hold]
+    damaged: list[str] = []  # rows that were left out, as they cannot be read
+
+
+_FEED = msgspec.json.Decoder(Feed | None)
+
+
+def decode_feed(data: str | Raw) -> Feed | None:
+    try:
+        feed: Feed | None = _FEED.decode(data)
+    except msgspec.ValidationError:
+        loose = msgspec.json.decode(data) | {"damaged": []}
+        for part in ("nodes", "shapes", "holds"):
+            for row in list(loose[part]):
+                try:
+                    msgspec.convert([row], Feed.__annotations__[part])
+                except msgspec.ValidationError as error:
+                    loose[part].remove(row)
+                    loose["damaged"].append(f"{part} {row[0]}: {error}")
+        feed = msgspec.convert(loose, Feed)
+    return feed
 
 
 class Cursor(Struct):
@@ -41,7 +61,7 @@ def read_feed(conn: Connection, pool: str, cursor: Cursor | None = None) -> Feed
     cursor = cursor or Cursor()
     query = "SELECT berth.changes(%s, %s, %s, %s)::text"
     data = value(conn, query, pool, cursor.seen, cursor.own, array(cursor.dirty))
-    return msgspec.json.decode(data, type=Feed) if data else None
+    return decode_feed(data) if data else None
 
 
 def names(conn: Connection) -> list[str]:

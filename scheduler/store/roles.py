@@ -53,7 +53,10 @@ ROLES = (
     Role(
         "worker",
         reads=False,
-        grants=("SELECT ON berth.alembic_version", "EXECUTE ON FUNCTION berth.sync"),
+        grants=(
+            "SELECT ON berth.alembic_version",
+            "EXECUTE ON ROUTINE berth.sync, berth.sync_and_commit",
+        ),
     ),
 )
 
@@ -79,7 +82,7 @@ def setup(conn: Connection, prefix: str = "berth") -> list[str]:
 
 def renew(conn: Connection) -> None:
     """Close the functions to the public, and set the rights of every set of roles in use."""
-    rows(conn, "REVOKE ALL ON ALL FUNCTIONS IN SCHEMA berth FROM PUBLIC")
+    rows(conn, "REVOKE ALL ON ALL ROUTINES IN SCHEMA berth FROM PUBLIC")
     # A prefix is in use here if all of its roles may enter the schema.
     query = """SELECT named[1] AS prefix
                FROM pg_namespace, aclexplode(nspacl) acl JOIN pg_roles r ON r.oid = acl.grantee,
@@ -103,7 +106,7 @@ def _grant(conn: Connection, prefix: str) -> None:
     reading = _reading(conn)
     for role in ROLES:
         name = sql.Identifier(f"{prefix}_{role.name}").as_string()
-        for kind in ("TABLES", "FUNCTIONS"):
+        for kind in ("TABLES", "ROUTINES"):
             rows(conn, f"REVOKE ALL ON ALL {kind} IN SCHEMA berth FROM {name}")
         for grant in (*(reading if role.reads else ()), *role.grants):
             rows(conn, f"GRANT {grant} TO {name}")
@@ -118,7 +121,7 @@ def _reading(conn: Connection) -> list[str]:
         WHERE relnamespace = 'berth'::regnamespace AND relkind IN ('r', 'v')
           AND attnum > 0 AND NOT attisdropped
         GROUP BY relname"""
-    functions = """SELECT 'EXECUTE ON FUNCTION ' || string_agg(oid::regprocedure::text, ', ')
+    functions = """SELECT 'EXECUTE ON ROUTINE ' || string_agg(oid::regprocedure::text, ', ')
                    FROM pg_proc WHERE pronamespace = 'berth'::regnamespace AND NOT prosecdef"""
     grants = [value(conn, functions)]
     for table in rows(conn, tables, list(SECRETS)):

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import msgspec
 from msgspec import Raw, Struct
@@ -13,17 +14,21 @@ from scheduler.planner.placement import Placed
 from scheduler.planner.records import Group
 from scheduler.planner.snapshot import Snapshot
 from scheduler.store.connection import Connection, Script, array, encode, rows, value
-from scheduler.store.pools import Cursor, Feed, groups
+from scheduler.store.pools import Cursor, Feed, decode_feed, groups
 
 # Time enough for any usual `stop_grace`. If the victims are still there, the hold is made again.
 HOLD_SECONDS = 300.0
 
 
-class Opened(Struct):
+class Opened(Struct, dict=True):
     turn: bool
     holder: str | None = None  # the transaction that has the turn, if the round must wait for it
     groups: Raw = Raw(b"[]")
-    changes: Feed | None = None
+    feed: Raw = msgspec.field(name="changes", default=Raw(b"null"))
+
+    @cached_property
+    def changes(self) -> Feed | None:
+        return decode_feed(self.feed)
 
 
 class Parked(Struct):

@@ -134,6 +134,7 @@ sa.Table(
     sa.Column("node_id", sa.Integer, primary_key=True),
     sa.Column("name", NAME, primary_key=True),  # 80/tcp, 0/gpu
     sa.Column("task", sa.Text),  # NULL: set aside, as an outside program has it
+    sa.CheckConstraint("name ~ '^[0-9]{1,5}/(tcp|udp|gpu)$'", name="claim_name"),
 )
 
 sa.Table(

@@ -79,7 +79,7 @@ def test_a_worker_replaced_while_silent_is_fenced(cluster, spawn):
     cluster.start_worker("--heartbeat", "100ms")
     assert "no record" in cluster.reaches("job", "failed").reason
     old.thaw()
-    assert "another worker has taken over node a" in refusal(old.process)
+    assert "node a already has a worker" in refusal(old.process)
 
 
 @only("process")

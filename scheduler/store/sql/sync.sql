@@ -190,3 +190,12 @@ BEGIN
             FROM berth.task t, berth.task_key(t.id, t.created_at) key
             WHERE t.node_id = host.id AND (t.taken_up OR t.status = 'assigned')));
 END $$;
+
+-- The same, committed before the answer is sent. No timeout ends a backend that is stuck sending
+-- to a frozen or unreachable worker, so by then it must hold no lock.
+CREATE OR REPLACE PROCEDURE berth.sync_and_commit(beat jsonb, token text, INOUT answer text)
+LANGUAGE plpgsql AS $$
+BEGIN
+    answer := berth.sync(beat, token);
+    COMMIT;
+END $$;
