@@ -49,7 +49,10 @@ def start(rig, args):
         rig.start_daemons(load.WORKERS)
         until(lambda: len(client.status().replicas) == len(rig.replicas), 120)
         until(lambda: all(client.node(name).last_seen_at for name in load.WORKERS), 120)
-    users = [kind(rig.clients.url, rig.diary, args.seed) for kind in (load.Operator, load.Tenant)]
+    users = [
+        kind(rig.proxy(f"client-{kind.pool}").url, rig.diary, args.seed)
+        for kind in (load.Operator, load.Tenant)
+    ]
     for user in users:
         rig.callback(user.dismissed.set)
         rig.callback(user.calm.set)

@@ -104,9 +104,10 @@ KINDS = [
 
 
 def targets_of(rig):
-    routes = {"route-client": Route(rig.clients, COMMITS["client"])}
-    for daemon in rig.daemons:
-        routes[f"route-{daemon.name}"] = Route(daemon.proxy, COMMITS[daemon.name.split("-")[0]])
+    routes = {
+        f"route of {name}": Route(proxy, COMMITS[name.partition("-")[0]])
+        for name, proxy in rig.proxies.items()
+    }
     return {
         "replicas": {daemon.name: daemon for daemon in rig.replicas},
         "workers": {daemon.name: daemon for daemon in rig.workers},

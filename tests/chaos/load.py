@@ -133,15 +133,15 @@ class User(threading.Thread):
             return
         rng, runs = self.rng, self.pool == "default"
         requests = {"cpu": rng.choice([50, 100, 300]), "memory": rng.choice([32, 64, 300]) * MI}
-        asked = Submission(requests, rng.randint(1, 3 if runs else 12), runs=runs)
+        asked = Submission(requests, rng.randint(1, 4) if runs else rng.randint(4, 12), runs=runs)
         fields = {}
         match rng.choice(["plain", "port", "port", "counted", "volume", "sparse", "rank", "gang"]):
             case "port":
                 fields["ports"] = [80]
             case "counted":
-                requests[rng.choice(["gpu", "licence"])] = 1
+                requests[rng.choice(["gpu", "licence", "licence"])] = 1
             case "volume":
-                asked.volume, asked.count = rng.choice(VOLUMES[self.pool]), min(asked.count, 3)
+                asked.volume, asked.count = rng.choice(VOLUMES[self.pool]), min(asked.count, 5)
             case "sparse":
                 asked.max_per_node = 1
             case "rank" if rng.random() < 0.5:
@@ -216,13 +216,14 @@ class Operator(User):
 class Tenant(User):
     """Takes reservations and gives them back. What waits must get its turn as others leave."""
 
-    pool, nodes, pace, backlog = "bare", BARE, 0.08, 40
+    pool, nodes, pace, backlog = "bare", BARE, 0.05, 25
 
     def habits(self):
-        return super().habits() | {self.wind_down: 8, self.close_node: 2}
+        return super().habits() | {self.wind_down: 10, self.close_node: 5}
 
     def wind_down(self):
         holding = self.tasks(holding=True)
-        for task in self.rng.sample(holding, min(len(holding), 8)):
-            self.request(self.client.terminate_task, task.task_id)
-            self.terminated.add(task.task_id)
+        ids = sorted(task.task_id for task in self.rng.sample(holding, min(len(holding), 12)))
+        if ids:
+            self.request(self.client.atomically, lambda: list(map(self.client.terminate_task, ids)))
+            self.terminated.update(ids)

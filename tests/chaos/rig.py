@@ -12,10 +12,10 @@ from tests.support.programs import command, environment
 from tests.support.proxy import Proxy
 from tests.support.workers import remove_tasks
 
-# Small batches and a replica that never waits for its turn make rounds overlap, so that the guards
+# Small batches and replicas that never wait for their turn make rounds overlap, so that the guards
 # have work to do. The short timeout lets an ordinary fault cost a node its tasks.
-REPLICA = ["--batch-size", "8", "--node-timeout", "3s"]
-TURN_WAITS = ["1s", "1s", "0s"]
+REPLICA = ["--batch-size", "3", "--node-timeout", "3s"]
+TURN_WAITS = ["1s", "0s", "0s"]
 WORKER = ["--heartbeat", "500ms", "--drivers", "process", "--address", "127.0.0.1"]
 
 
@@ -79,6 +79,7 @@ class Rig(contextlib.ExitStack):
         self.logs = directory / "logs"
         self.diary = self.logs / "processes.log"
         self.replicas, self.workers = [], []
+        self.proxies = {}  # by who is behind each
 
     @property
     def daemons(self):
@@ -92,7 +93,6 @@ class Rig(contextlib.ExitStack):
         self.callback(self.postgres.close)
         self.postgres.start()
         upgrade(self.postgres.url)
-        self.clients = self._proxy()
 
     def start_daemons(self, nodes):
         for number, wait in enumerate(TURN_WAITS, 1):
@@ -123,11 +123,12 @@ class Rig(contextlib.ExitStack):
             seen["silent connections given up"] += "did not answer" in record.get("cause", "")
         return seen
 
-    def _proxy(self):
-        return self.enter_context(contextlib.closing(Proxy(self.postgres.url)))
+    def proxy(self, name):
+        self.proxies[name] = self.enter_context(contextlib.closing(Proxy(self.postgres.url)))
+        return self.proxies[name]
 
     def _daemon(self, name, argv):
-        daemon = Daemon(name, argv, self._proxy(), self.logs / f"{name}.log")
+        daemon = Daemon(name, argv, self.proxy(name), self.logs / f"{name}.log")
         self.callback(daemon.kill)
         daemon.start()
         return daemon

@@ -9,7 +9,7 @@ from tests.chaos.faults import KINDS, schedule
 
 TARGETS = {
     group: [f"{group}-{n}" for n in range(size)]
-    for group, size in {"replicas": 3, "workers": 3, "postgres": 1, "routes": 7}.items()
+    for group, size in {"replicas": 3, "workers": 3, "postgres": 1, "routes": 8}.items()
 }
 
 
