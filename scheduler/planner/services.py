@@ -8,6 +8,7 @@ A step is taken again after whatever it creates or ends, so each need only be sa
 """
 
 from collections.abc import Mapping, Sequence
+from itertools import islice
 
 from msgspec import Struct
 
@@ -151,6 +152,7 @@ class _Step:
             self._end_unwanted(slot)
             self._choose_between(slot)
         active = [slot for slot in self.slots if slot.wanted and not slot.dormant]
+        self._excuse_outbid(active)
         spare = policy.max_unavailable - sum(slot.unavailable() for slot in active)
         for slot in active:
             spare -= self._stop_first(slot, spare)
@@ -248,6 +250,18 @@ class _Step:
         elif new.ready or not (old.ready or new.status == Status.LOST):
             self._end(slot, old, self._outdated(old) or "replaced")
 
+    def _excuse_outbid(self, slots: Sequence[Slot]) -> None:
+        """A predecessor that dies may leave its room to a sibling that had none.
+
+        The service then has as many replicas as before, and does not wait for the successor.
+        """
+        alone = [slot for slot in slots if len(slot.live) == 1 and not slot.changing_hands()]
+        tasks = [(slot, slot.live[0]) for slot in alone if slot.live[0].revision == self.target]
+        newcomers = sum(bool(task.node) and not task.hints.replaces for _, task in tasks)
+        stranded = (slot for slot, t in tasks if t.refused and t.expected and not t.room_held)
+        for slot in islice(stranded, newcomers):
+            slot.outbid = True
+
     def _stop_first(self, slot: Slot, spare: int) -> bool:
         """End a predecessor whose room is held for its successor. Returns whether it was ready."""
         if len(slot.live) < 2 or not slot.live[-1].room_held:
@@ -264,7 +278,7 @@ class _Step:
         """Whether a replacement in this slot has begun and is not over."""
         if slot.changing_hands():
             return True
-        if self.service.rollout not in UNDER_WAY or not slot.live:
+        if self.service.rollout not in UNDER_WAY or not slot.live or slot.outbid:
             return False
         new = slot.live[-1]
         starting = not new.ready and new.status not in (Status.LOST, Status.STOPPED)
@@ -309,10 +323,5 @@ class _Step:
 
     def _predecessor(self, slot: Slot) -> int:
         """The task whose room a new one may have; a lost or evicted one has none to give."""
-        if before := slot.live or [m for m in slot.members if m.lingers and m.node]:
-            return before[-1].id if before[-1].lingers and not before[-1].requeue else 0
-        # A replica that a rollout took away is still owed, whatever became of its successor.
-        if slot.members and self.service.rollout in UNDER_WAY:
-            last = slot.members[-1]
-            return last.hints.replaces if last.node is None or last.died else 0
-        return 0
+        before = slot.live or [m for m in slot.members if m.lingers and m.node]
+        return before[-1].id if before and before[-1].lingers and not before[-1].requeue else 0

@@ -18,10 +18,11 @@ class Slot:
     wanted: bool = False
     host: str | None = None  # the node that it is for, if the service is on every node
     dormant: bool = False  # its host takes no new task, so what is there is left as it is
+    outbid: bool = False  # its room went to a sibling, so nothing waits for it
 
     def unavailable(self) -> bool:
         """Whether it counts against `max_unavailable`."""
-        if any(member.ready and not member.silent for member in self.live):
+        if self.outbid or any(member.ready and not member.silent for member in self.live):
             return False
         return not self.live or any(member.expected or member.unjudged for member in self.live)
 

@@ -173,3 +173,20 @@ def test_a_rebalancing_move_whose_successor_fails_is_given_up(sim):
     sim.run()
     assert sim.statuses(move.task) == ["running", "failed"]
     assert sim.client.rebalance(dry_run=True).under_way == 0
+
+
+@pytest.mark.parametrize("revision", [2, 3])
+def test_a_replica_whose_room_went_to_a_waiting_sibling_is_not_waited_for(sim, revision):
+    sim.join("a", cpu=2)
+    sim.apply(service(replicas=3))
+    sim.run()
+    sim.apply(service("2", replicas=3))
+    for _ in range(2):  # web.1 stops, and its successor starts
+        sim.settle()
+        sim.work("a")
+    sim.client.scale_service("web", 3)  # takes the next step, but places nothing
+    assert sim.statuses("web.2") == ["running", "pending"]
+    sim.exit("web.2")  # before room is held for its successor
+    sim.apply(service(str(revision), replicas=3))
+    sim.run()
+    assert (sim.rollout(), sim.revisions()) == (("complete", revision), [revision] * 2)

@@ -76,6 +76,21 @@ def test_stopping_first_counts_the_other_replicas(other, stops):
     assert stops or decision.again
 
 
+def test_a_newcomer_excuses_one_successor_that_lost_its_room():
+    def stops(*others):
+        pair = member(), successor(room_held=True)
+        return (
+            10
+            in decide(
+                *pair, member(2, revision=2), *others, replicas=2 + len(others), revision=2
+            ).terminate
+        )
+
+    assert stops(successor(3, refused=True))
+    assert not stops(successor(3, refused=True), successor(4, refused=True))
+    assert not stops(successor(3, refused=True, room_held=True))
+
+
 def test_a_move_is_pinned_to_its_node_unless_an_update_overtakes_it():
     assert decide(member(move_to="b")).create[0].hints == Hints(node="b", replaces=10)
     assert decide(member(move_to="b"), revision=2).create[0].hints == Hints(replaces=10)
