@@ -1,5 +1,7 @@
 """Whatever is wrong with the arguments or the database, each command says so in one line."""
 
+import os
+
 import pytest
 
 from tests.support.command_line import invoke
@@ -76,6 +78,7 @@ def test_a_schema_from_a_later_release(cli, sql):
         assert "9999" in result.err
 
 
+@pytest.mark.skipif("BERTH_TEST_POOLED" in os.environ, reason="a pooler does not name the user")
 def test_a_refused_login(url):
     result = invoke("status", url=with_parameters(url, user="nobody_here", password="hunter2"))
     assert_one_line(result, 1, "status")
