@@ -1,0 +1,90 @@
+"""A streaming standby is promoted, and every program has both servers in its URL."""
+
+import contextlib
+from types import SimpleNamespace
+
+import pytest
+
+from scheduler import Client
+from scheduler.model.errors import Unavailable
+from scheduler.store.migrate import upgrade
+from tests.faults.watching import PATIENT, assignments, notes, replica, submit_noted
+from tests.support.postgres import Postgres, either
+from tests.support.server import execute, reachable_directory
+from tests.support.waiting import until
+
+
+@pytest.fixture
+def pair():
+    with reachable_directory() as home, contextlib.closing(Postgres(home / "one")) as primary:
+        primary.start()
+        upgrade(primary.url)
+        with contextlib.closing(primary.standby(home / "two")) as standby:
+            yield SimpleNamespace(primary=primary, standby=standby)
+
+
+@pytest.fixture
+def url(pair):
+    return either(pair.standby, pair.primary)  # the read-only server first
+
+
+@pytest.fixture
+def worker(url, spawn, workers):
+    process = replica(spawn, url)
+    yield (worker := workers.start("a"))
+    assert (process.poll(), worker.process.poll()) == (None, None)
+
+
+def test_work_goes_on_after_the_primary_dies(pair, url, worker, client, stopwatch):
+    submit_noted(client, "before")
+    until(lambda: client.task("before").ready)
+    pair.standby.has_replayed(pair.primary)
+    pair.primary.crash()
+    pair.standby.promote()
+    lap = stopwatch()
+    with Client(url) as fresh:
+        submit_noted(fresh, "after")
+        until(lambda: notes(worker) == ["start before", "start after"], PATIENT)
+        lap("failover: a new task runs, counted from the promotion")
+        assert assignments(url) == {"before": 1, "after": 1}
+        assert fresh.check() == []
+
+
+def test_everyone_leaves_a_server_that_turns_read_only_and_stays_up(pair, url, worker, client):
+    submit_noted(client, "before")
+    until(lambda: client.task("before").ready)
+    pair.primary.configure("default_transaction_read_only", "on")
+    pair.standby.has_replayed(pair.primary)
+    pair.standby.promote()
+    with contextlib.suppress(Unavailable):  # one call may fail, to find that out
+        submit_noted(client, "after")
+    submit_noted(client, "after")
+    until(lambda: notes(worker) == ["start before", "start after"], PATIENT)
+    client.apply({"services": [{"name": "web"}]})
+    client.terminate_task("web.1")
+    until(lambda: len(client.tasks(workload="web")) == 2, PATIENT)
+    assert execute(pair.primary.url, "SELECT task FROM berth.tasks") == [("before",)]
+
+
+def test_what_an_asynchronous_standby_missed_is_ended_before_its_id_runs_again(
+    pair, url, worker, client
+):
+    client.apply({"volumes": [{"name": "notes", "shared": True}]})
+    pair.standby.has_replayed(pair.primary)
+    pair.standby.configure("primary_conninfo", "")
+    until(lambda: not execute(pair.primary.url, "SELECT 1 FROM pg_stat_replication"))
+    submit_noted(client, "forgotten")
+    until(lambda: notes(worker))
+    reissued = client.task("forgotten").task_id
+
+    worker.freeze()  # so that its first answer already has the new task
+    pair.primary.crash()
+    pair.standby.promote()
+    with Client(url) as fresh:
+        submit_noted(fresh, "new")
+        until(lambda: fresh.task("new").node, PATIENT)
+        worker.thaw()
+        until(lambda: fresh.task("new").status == "running" and len(notes(worker)) == 3, PATIENT)
+        assert [(task.task_id, task.task) for task in fresh.tasks()] == [(reissued, "new")]
+        assert notes(worker) == ["start forgotten", "end forgotten", "start new"]
+        assert fresh.check() == []

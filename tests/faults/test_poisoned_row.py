@@ -1,0 +1,124 @@
+"""A row that Berth cannot have written, as a bug or a slip in psql might leave."""
+
+import psycopg
+import pytest
+
+from scheduler.daemon.replica import settle
+from tests.faults.watching import assignments, logged, notes, placed, replica, submit_noted
+from tests.support.builders import node, workload
+from tests.support.waiting import until
+
+OF_BAD = "WHERE workload_id = (SELECT id FROM berth.workload WHERE name = 'bad')"
+FAILING_TRIGGER = """
+    CREATE FUNCTION public.refuse() RETURNS trigger LANGUAGE plpgsql
+        AS $$ BEGIN RAISE EXCEPTION 'no' USING ERRCODE = '{}'; END $$;
+    CREATE TRIGGER refuse BEFORE UPDATE OF status ON berth.task FOR EACH ROW
+        WHEN (new.name = 'bad') EXECUTE FUNCTION public.refuse()"""
+IN_A_TASK = {
+    "unreadable shape": f"""UPDATE berth.revision SET shape = '{{"requests": 7}}' {OF_BAD}""",
+    "senseless shape": f"""UPDATE berth.revision SET shape = '{{"strategy": "x"}}' {OF_BAD}""",
+    "no revision": f"DELETE FROM berth.revision {OF_BAD}",
+    "unreadable hints": f"UPDATE berth.task SET hints = '[1]' {OF_BAD}",
+    "unreadable amount": f"""UPDATE berth.task SET counted = '{{"gpu": "x"}}' {OF_BAD}""",
+    "amount unlike its shape": f"UPDATE berth.task SET cpu = 1e15 {OF_BAD}",
+    "amount that overflows": f"UPDATE berth.task SET cpu = 9223372036854775807 {OF_BAD}",
+    "write that fails": FAILING_TRIGGER.format("raise_exception"),
+    "write past a server limit": FAILING_TRIGGER.format("program_limit_exceeded"),
+    "write that looks like a race": FAILING_TRIGGER.format("unique_violation"),
+}
+IN_A_POOL = {
+    "waiting shape": """UPDATE berth.waiting SET shape = '{"requests": 7}'""",
+    "node's ceiling": """UPDATE berth.node SET ceiling = '{"cpu": "x"}' WHERE name = 'bad'""",
+    "hold": """INSERT INTO berth.hold (pool, task_id, node_id, count, cause, expires_at)
+               SELECT 'default', t.id, n.id, 1, 'preempt', now() + interval '1 hour'
+               FROM berth.task t, berth.node n;
+               UPDATE berth.revision SET shape = '7'""",
+}
+IN_A_SERVICE = {
+    "unreadable policy": "UPDATE berth.workload SET policy = '[]' WHERE name = 'bad'",
+    "unknown rollout": "UPDATE berth.workload SET rollout = 'x' WHERE name = 'bad'",
+    "no revision": IN_A_TASK["no revision"],
+    "unknown status": f"UPDATE berth.task SET status = 'x' {OF_BAD}",
+}
+GOOD = ["a1", "a2", "c1", "c2"]  # on both sides of `bad`
+
+
+def each(poisons):
+    return pytest.mark.parametrize("poison", poisons.values(), ids=poisons)
+
+
+@each(IN_A_TASK)
+def test_the_rest_of_a_batch_is_placed(poison, url, client, sql):
+    client.apply({"nodes": [node("a", cpu=8)], "tasks": [workload(n) for n in [*GOOD, "bad"]]})
+    sql(poison)
+    settle(url)
+    found = assignments(url)
+    if not found.pop("bad", None):
+        [(reason,)] = sql("SELECT reason FROM berth.pending")
+        assert "set aside" in reason
+    assert found == dict.fromkeys(GOOD, 1)
+
+
+@each(IN_A_POOL)
+def test_the_rest_of_a_pool_is_used(poison, url, client, sql):
+    client.apply({"nodes": [node("a", cpu=8), node("bad")], "tasks": [workload("huge", cpu=99)]})
+    settle(url)
+    sql(poison)
+    client.apply({"tasks": [workload(name, ports=[80]) for name in GOOD]})
+    settle(url)
+    assert assignments(url) == dict.fromkeys(GOOD, 1)
+
+
+def test_a_claim_that_is_neither_port_nor_device_cannot_be_written(sql):
+    with pytest.raises(psycopg.errors.CheckViolation):
+        sql("INSERT INTO berth.claim (node_id, name) VALUES (1, 'x')")
+
+
+@each(IN_A_SERVICE)
+def test_other_services_are_still_kept_running(poison, url, client, sql):
+    client.apply({"nodes": [node("a", cpu=8)], "services": [workload(n) for n in [*GOOD, "bad"]]})
+    for name in [*GOOD, "bad"]:
+        client.terminate_task(name)
+    sql(poison)
+    settle(url)
+    assert assignments(url).keys() >= {f"{name}.1" for name in GOOD}
+
+
+def test_a_replica_lives_on_and_says_what_it_set_aside(url, client, sql, spawn):
+    client.apply({"nodes": [node("a", cpu=8)], "tasks": [workload(n) for n in [*GOOD, "bad"]]})
+    sql(IN_A_TASK["unreadable shape"])
+    process = replica(spawn, url)
+    placed(url, *GOOD)
+    client.terminate_task("bad")
+    client.remove_task("bad")
+    client.apply({"tasks": [workload("bad")]})
+    placed(url, "bad")
+    assert process.log.read_text().count("workload.set_aside") == 1
+    assert process.poll() is None
+
+
+def test_a_replica_goes_on_placing_when_its_upkeep_fails(url, client, sql, spawn):
+    client.apply({"nodes": [node("a"), node("b")], "tasks": [workload("bad", node="b")]})
+    settle(url)
+    sql(IN_A_TASK["unreadable amount"])
+    client.drain("b", deadline=0)
+    process = replica(spawn, url)
+    logged(process, "pass.failed")
+    client.apply({"tasks": [workload("good")]})
+    placed(url, "good")
+    sql("UPDATE berth.task SET counted = NULL")
+    until(lambda: client.task("bad").status == "terminated")
+
+
+def test_a_worker_fails_a_task_that_it_cannot_read_and_runs_the_others(url, client, sql, workers):
+    worker = workers.start("a")
+    worker.kill()
+    for name in ("bad", "good"):
+        submit_noted(client, name)
+    settle(url)
+    sql(f"""UPDATE berth.revision SET spec = spec || '{{"command": 7}}' {OF_BAD}""")
+    worker.start(wait=False)
+    until(lambda: notes(worker) or worker.process.poll())
+    assert notes(worker) == ["start good"]
+    until(lambda: client.task("bad").status == "failed")
+    assert "cannot be read" in client.task("bad").reason
