@@ -31,8 +31,7 @@ _DRIVERS = ("process", "docker")
 
 
 def main() -> NoReturn:
-    arguments = _parser().parse_args()
-    options.run(lambda: _serve(arguments))
+    options.run(lambda: _serve(_parser().parse_args()))
 
 
 def _parser() -> options.Parser:
@@ -43,11 +42,11 @@ def _parser() -> options.Parser:
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {version('berthd')}")
     add = parser.setting
-    add("--node", default=socket.gethostname(), help="the node's name")
+    add("--node", type=_node, default=socket.gethostname(), help="the node's name")
     add("--state-dir", type=Path, required=True, help="for records, logs and volumes")
     add("--database-url", help="any libpq string; without one, the embedded database")
     add("--token-file", type=Path, help="holds the node's token, unless BERTH_TOKEN does")
-    add("--heartbeat", type=_period, default="5s", help="the longest time between two reports")
+    add("--heartbeat", type=_heartbeat, default="5s", help="the longest time between two reports")
     add("--address", help="where the node's ports are reached; default: the host's first address")
     add("--pool", default="default", help="of a new node")
     add("--labels", type=_pairs, default={}, help="of a new node, as zone=blue,disk=ssd")
@@ -151,6 +150,18 @@ def _period(text: str) -> float:
     if (seconds := parse_duration(text)) <= 0:
         raise ValueError("must be above zero")
     return seconds
+
+
+def _heartbeat(text: str) -> float:
+    if (seconds := _period(text)) > 3600:
+        raise ValueError("must be at most 1h")
+    return seconds
+
+
+def _node(text: str) -> str:
+    from scheduler.model.fields import node_name
+
+    return node_name(text)
 
 
 def _drivers(text: str) -> list[str]:

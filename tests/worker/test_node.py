@@ -127,6 +127,9 @@ def test_a_password_is_in_neither_the_log_nor_the_process_list(workers):
     ("option", "cause"),
     [
         ("--heartbeat=0s", "must be above zero"),
+        ("--heartbeat=3650d", "at most 1h"),
+        ("--node=", "a node name"),
+        pytest.param("--node=a\udcff", "argument --node", id="--node that is not UTF-8"),
         ("--labels=zone", "is not NAME=VALUE"),
         ("--allocatable=fpga=1", "above the node's capacity"),
         ("--task-user=no-such-user", "there is no user no-such-user"),
