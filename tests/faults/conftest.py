@@ -3,9 +3,20 @@ import time
 
 import pytest
 
+from scheduler.store.migrate import upgrade
+from tests.support.postgres import Postgres
 from tests.support.proxy import Proxy
 
 FIGURE = "seconds"
+
+
+@pytest.fixture
+def primary(reachable_path):
+    """A migrated server of the test's own, on a Unix socket."""
+    with contextlib.closing(Postgres(reachable_path / "primary")) as server:
+        server.start()
+        upgrade(server.url)
+        yield server
 
 
 @pytest.fixture

@@ -1,31 +1,26 @@
 """A streaming standby is promoted, and every program has both servers in its URL."""
 
 import contextlib
-from types import SimpleNamespace
 
 import pytest
 
 from scheduler import Client
 from scheduler.model.errors import Unavailable
-from scheduler.store.migrate import upgrade
 from tests.faults.watching import PATIENT, assignments, notes, replica, submit_noted
-from tests.support.postgres import Postgres, either
-from tests.support.server import execute, reachable_directory
+from tests.support.postgres import either
+from tests.support.server import execute
 from tests.support.waiting import until
 
 
 @pytest.fixture
-def pair():
-    with reachable_directory() as home, contextlib.closing(Postgres(home / "one")) as primary:
-        primary.start()
-        upgrade(primary.url)
-        with contextlib.closing(primary.standby(home / "two")) as standby:
-            yield SimpleNamespace(primary=primary, standby=standby)
+def standby(primary, reachable_path):
+    with contextlib.closing(primary.standby(reachable_path / "standby")) as server:
+        yield server
 
 
 @pytest.fixture
-def url(pair):
-    return either(pair.standby, pair.primary)  # the read-only server first
+def url(primary, standby):
+    return either(standby, primary)  # the read-only server first
 
 
 @pytest.fixture
@@ -35,12 +30,12 @@ def worker(url, spawn, workers):
     assert (process.poll(), worker.process.poll()) == (None, None)
 
 
-def test_work_goes_on_after_the_primary_dies(pair, url, worker, client, stopwatch):
+def test_work_goes_on_after_the_primary_dies(primary, standby, url, worker, client, stopwatch):
     submit_noted(client, "before")
     until(lambda: client.task("before").ready)
-    pair.standby.has_replayed(pair.primary)
-    pair.primary.crash()
-    pair.standby.promote()
+    standby.has_replayed(primary)
+    primary.crash()
+    standby.promote()
     lap = stopwatch()
     with Client(url) as fresh:
         submit_noted(fresh, "after")
@@ -50,12 +45,14 @@ def test_work_goes_on_after_the_primary_dies(pair, url, worker, client, stopwatc
         assert fresh.check() == []
 
 
-def test_everyone_leaves_a_server_that_turns_read_only_and_stays_up(pair, url, worker, client):
+def test_everyone_leaves_a_server_that_turns_read_only_and_stays_up(
+    primary, standby, url, worker, client
+):
     submit_noted(client, "before")
     until(lambda: client.task("before").ready)
-    pair.primary.configure("default_transaction_read_only", "on")
-    pair.standby.has_replayed(pair.primary)
-    pair.standby.promote()
+    primary.configure("default_transaction_read_only", "on")
+    standby.has_replayed(primary)
+    standby.promote()
     with contextlib.suppress(Unavailable):  # one call may fail, to find that out
         submit_noted(client, "after")
     submit_noted(client, "after")
@@ -63,23 +60,23 @@ def test_everyone_leaves_a_server_that_turns_read_only_and_stays_up(pair, url, w
     client.apply({"services": [{"name": "web"}]})
     client.terminate_task("web.1")
     until(lambda: len(client.tasks(workload="web")) == 2, PATIENT)
-    assert execute(pair.primary.url, "SELECT task FROM berth.tasks") == [("before",)]
+    assert execute(primary.url, "SELECT task FROM berth.tasks") == [("before",)]
 
 
 def test_what_an_asynchronous_standby_missed_is_ended_before_its_id_runs_again(
-    pair, url, worker, client
+    primary, standby, url, worker, client
 ):
     client.apply({"volumes": [{"name": "notes", "shared": True}]})
-    pair.standby.has_replayed(pair.primary)
-    pair.standby.configure("primary_conninfo", "")
-    until(lambda: not execute(pair.primary.url, "SELECT 1 FROM pg_stat_replication"))
+    standby.has_replayed(primary)
+    standby.configure("primary_conninfo", "")
+    until(lambda: not execute(primary.url, "SELECT 1 FROM pg_stat_replication"))
     submit_noted(client, "forgotten")
     until(lambda: notes(worker))
     reissued = client.task("forgotten").task_id
 
     worker.freeze()  # so that its first answer already has the new task
-    pair.primary.crash()
-    pair.standby.promote()
+    primary.crash()
+    standby.promote()
     with Client(url) as fresh:
         submit_noted(fresh, "new")
         until(lambda: fresh.task("new").node, PATIENT)

@@ -11,9 +11,14 @@ from tests.support.waiting import until
 
 BATCH = [f"t{n}" for n in range(40)]
 # In every task's shape, so that a batch is far more than the sockets on its way can hold.
-BULK = {f"label{k}": {"not": [f"{n:060}" for n in range(1000)]} for k in range(8)}
+BULK = {"zone": {"not": [f"{n:060}" for n in range(1000)]}}
 HOLDER = """SELECT pid FROM pg_stat_activity WHERE wait_event = %s
             AND pid::text = split_part(berth.turn_holder('default'), ' ', 1)"""
+
+
+@pytest.fixture
+def url(primary):
+    return primary.url  # over TCP, buffers can grow to swallow any result
 
 
 class Stall:

@@ -6,12 +6,11 @@ import subprocess
 import pytest
 
 from scheduler import Client
-from scheduler.store.migrate import upgrade
 from scheduler.store.postgres_programs import directories
 from tests.faults.watching import PATIENT, notes, placed, replica, submit_noted
 from tests.support.builders import node, workload
 from tests.support.postgres import Postgres, either
-from tests.support.server import execute, reachable_directory
+from tests.support.server import execute
 from tests.support.waiting import until
 
 AGE = "DO $$ BEGIN FOR n IN 1..5000 LOOP PERFORM pg_current_xact_id(); COMMIT; END LOOP; END $$"
@@ -23,17 +22,11 @@ def program(name, *args, **options):
 
 
 @pytest.fixture
-def servers():
-    with (
-        reachable_directory() as home,
-        contextlib.closing(Postgres(home / "old")) as old,
-        contextlib.closing(Postgres(home / "new")) as new,
-    ):
-        old.start()
-        execute(old.url, AGE)
-        upgrade(old.url)
+def servers(primary, reachable_path):
+    execute(primary.url, AGE)
+    with contextlib.closing(Postgres(reachable_path / "new")) as new:
         new.start()
-        yield old, new
+        yield primary, new
 
 
 @pytest.fixture

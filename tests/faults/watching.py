@@ -5,8 +5,10 @@ from tests.support.waiting import until
 
 PATIENT = 90  # seconds, for what takes ten or so on an idle machine
 # A task that notes each start and end in the volume `notes`, and runs until it is told to end.
+# SIGTERM may reach the shell or its `sleep` first.
 NOTED = """note() { echo "$1 $BERTH_TASK" >>"$BERTH_VOLUME_NOTES/notes"; }
-           trap 'sleep 0.3; note end; exit' TERM; note start; sleep 600 & wait"""
+           end() { trap '' TERM; sleep 0.3; note end; exit; }
+           trap end TERM; note start; sleep 600 & wait; end"""
 
 
 def logged(process, text, times=1):
