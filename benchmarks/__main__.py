@@ -1,6 +1,7 @@
 """Time Berth, and with --peers also Kubernetes and Nomad, taking turns within one run."""
 
 import argparse
+import signal
 import sys
 from collections import defaultdict
 from pathlib import Path
@@ -39,6 +40,7 @@ def main() -> None:
     if args.peers:
         chosen.insert(1, peers.peers(args.peers, args.prefix))
 
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that its servers are stopped
     samples: dict[str, list[Sample]] = defaultdict(list)
     with Rig(args.traces) as rig:
         print(rig.describe(), file=sys.stderr)

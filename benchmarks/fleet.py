@@ -80,7 +80,11 @@ def node_loss(rig: Rig) -> Iterator[Sample]:
         with workers(cluster, names[100:], 5):
             with workers(cluster, names[:100], 0.2):
                 time.sleep(1)
-            last = "SELECT count(node) = 10000 FROM berth.task WHERE id > 100000"
+            # At one instant, so that the clock does not run while some are yet to time out.
+            cluster.conn.execute(
+                "UPDATE berth.agent SET last_seen_at = now() WHERE node = ANY (%s)", [names[:100]]
+            )
+            last = "SELECT count(node) >= 10000 FROM berth.task WHERE id > 100000"
             until(lambda: cluster.value(last), 0.1)
         seconds = cluster.value(
             """SELECT date_part('epoch', max(at) FILTER (WHERE type = 'task.assigned')

@@ -21,7 +21,7 @@ from scheduler.store.migrate import upgrade
 
 Manifest = Mapping[str, Any]
 BERTH = [sys.executable, "-m", "scheduler.cli.main"]
-LONGEST_WAIT = 900
+LONGEST_WAIT = 180
 MB = 2**20
 
 

@@ -164,9 +164,12 @@ class Manifests(Session):
             "tasks": [],
         }
         for w in known.workloads.values():
-            if not w.disposable:
+            spec = w.current.spec
+            volumes = {mount["volume"] for mount in spec["mounts"] if "volume" in mount}
+            # A task that has ended may have outlived its pool or a volume, and cannot be applied.
+            if not w.disposable and spec["pool"] in known.pools and volumes <= known.volumes.keys():
                 size = "every-node" if w.replicas is None else w.replicas
-                stored = w.current.spec | {
+                stored = spec | {
                     "name": w.name,
                     "env": w.current.env,
                     "replicas": size,

@@ -31,7 +31,7 @@ class Reconciliation:
         try:
             with translated():
                 decisions = workloads.decide(conn, due)
-                created = workloads.write(conn, decisions, due, self._settings.actor).commit()
+                created = workloads.write(conn, decisions, self._settings.actor).commit()
         except Exception as error:
             self._quarantine.failed(error, due.keys())
             conn.rollback()

@@ -101,6 +101,7 @@ class Decision:
     stay: list[int] = field(default_factory=list)  # tasks whose move is given up
     rollout: Rollout | None = None
     again: float | None = None  # look again in this many seconds, even if nothing changes
+    again_at: Sequence[int | None] = ()  # these slots; by default, all
 
     def add(self, new: NewTasks) -> None:
         """Neighbours that are otherwise alike become one span."""

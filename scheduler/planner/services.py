@@ -7,7 +7,7 @@ it is all that keeps the successor from a node.
 A step is taken again after whatever it creates or ends, so each need only be safe, not complete.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import islice
 
 from msgspec import Struct
@@ -24,6 +24,7 @@ from scheduler.planner.members import (
     NewTasks,
     Rollout,
     avoided,
+    by_number,
 )
 from scheduler.planner.slots import Slot, lay_out
 from scheduler.planner.snapshot import Snapshot
@@ -71,7 +72,7 @@ def reconcile_service(
     service: Service, members: Sequence[Member], nodes: Mapping[str, str]
 ) -> Decision:
     """`nodes` matters only to an every-node service: see `hosts`."""
-    step = _Step(service, members, nodes)
+    step = _Step(service, members, lay_out(members, service.replicas, nodes))
     decision = step.decide()
     if service.rollout not in UNDER_WAY:
         return decision
@@ -87,6 +88,25 @@ def reconcile_service(
         )
         return decision
     return _wait(service, members, decision, obstacle)
+
+
+def reconcile_losses(
+    service: Service, members: Sequence[Member], numbers: Collection[int | None]
+) -> Decision | None:
+    """Decide for these slots alone, if that is as good as looking at the whole service.
+
+    So a lost node costs in proportion to what was on it, not to the size of its services.
+    """
+    if service.replicas is None or service.rollout in UNDER_WAY:
+        return None
+    slots = [
+        Slot(number, tasks, [task for task in tasks if task.live], number <= service.replicas)
+        for number, tasks in by_number(members).items()
+        if number in numbers
+    ]
+    if len(slots) < len(numbers) or not all(slot.only_lost_its_node() for slot in slots):
+        return None
+    return _Step(service, members, slots).decide()
 
 
 def _wait(
@@ -137,11 +157,9 @@ def _give_up(service: Service, cause: str) -> Decision:
 
 
 class _Step:
-    def __init__(
-        self, service: Service, members: Sequence[Member], nodes: Mapping[str, str]
-    ) -> None:
+    def __init__(self, service: Service, members: Sequence[Member], slots: list[Slot]) -> None:
         self.service, self.target = service, service.target
-        self.slots = lay_out(members, service.replicas, nodes)
+        self.slots = slots
         self.decision = Decision()
         # How another revision fared says nothing of the nodes, and would crowd this one together.
         self.avoid = avoided([m for m in members if m.revision == self.target])

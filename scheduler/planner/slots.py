@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 
+from scheduler.model.lifecycle import Status
 from scheduler.planner.members import Member, by_number
 
 
@@ -25,6 +26,18 @@ class Slot:
         if self.outbid or any(member.ready and not member.silent for member in self.live):
             return False
         return not self.live or any(member.expected or member.unjudged for member in self.live)
+
+    def only_lost_its_node(self) -> bool:
+        """Whether all that is going on here is the replacement of a lost task.
+
+        That takes no step of a rollout and stops nothing that serves, so it concerns no other slot.
+        """
+        if not self.members or not (last := self.members[-1]).live:
+            return False
+        before = [member for member in self.members[:-1] if not member.ended]
+        if not before:
+            return last.status == Status.LOST
+        return not last.hints.replaces and all(m.status == Status.LOST for m in before)
 
     def changing_hands(self) -> bool:
         """Whether one task has begun to give way to another, and is not gone yet."""

@@ -113,7 +113,11 @@ def workloads_in(data: Raw) -> list[int]:
 
 def whole_gang(conn: Connection, first: Group) -> Group:
     """Only who holds a gang's first member locks the others, so this does not wait."""
-    found = groups(conn, "workload_id = %s AND status = 'pending'", first.workload, lock=True)
+    members = "workload_id = %s AND status = 'pending'"
+    found = groups(conn, members, first.workload, lock=True)
+    if len(found) > 1:  # some were written without the others; a group has one `updated_at`
+        rows(conn, f"UPDATE berth.task SET parked_as = NULL WHERE {members}", first.workload)
+        found = groups(conn, members, first.workload)
     return next(group for group in found if group.ids[0] == first.ids[0])
 
 

@@ -7,7 +7,7 @@ import msgspec
 from scheduler.model.shape import Shape
 from scheduler.planner.jobs import Job, reconcile_job
 from scheduler.planner.members import AVOID_FOR, Decision, Member, Rollout
-from scheduler.planner.services import Service, hosts, reconcile_service
+from scheduler.planner.services import Service, hosts, reconcile_losses, reconcile_service
 from scheduler.planner.snapshot import Snapshot
 from scheduler.store import pools
 from scheduler.store.connection import Connection, Script, array, encode, fetch, value
@@ -66,20 +66,25 @@ class Hosts:
 
 
 def decide(conn: Connection, due: Slots) -> dict[int, Decision]:
-    tasks, nodes = members(conn, due), Hosts(conn)
-    return {
-        owner.id: reconcile_job(owner, tasks[owner.id])
-        if isinstance(owner, Job)
-        else reconcile_service(
-            owner,
-            tasks[owner.id],
-            nodes.of(owner.pool, owner.shape) if owner.replicas is None else {},
-        )
-        for owner in _owners(conn, list(due))
-    }
+    owners, tasks, nodes = _owners(conn, list(due)), members(conn, due), Hosts(conn)
+    decisions: dict[int, Decision] = {}
+    for owner in owners:
+        numbers = set(due[owner.id])
+        if isinstance(owner, Job):
+            decisions[owner.id] = reconcile_job(owner, tasks[owner.id])
+            decisions[owner.id].again_at = due[owner.id]
+        elif None not in numbers and (local := reconcile_losses(owner, tasks[owner.id], numbers)):
+            decisions[owner.id] = local
+    rest = [owner for owner in owners if isinstance(owner, Service) and owner.id not in decisions]
+    if partly_read := {owner.id: [None] for owner in rest if None not in due[owner.id]}:
+        tasks |= members(conn, partly_read)
+    for service in rest:
+        hosts = nodes.of(service.pool, service.shape) if service.replicas is None else {}
+        decisions[service.id] = reconcile_service(service, tasks[service.id], hosts)
+    return {owner.id: decisions[owner.id] for owner in owners}
 
 
-def write(conn: Connection, decisions: Mapping[int, Decision], due: Slots, actor: str) -> Script:
+def write(conn: Connection, decisions: Mapping[int, Decision], actor: str) -> Script:
     """The statements that carry decisions out; their value is the number of tasks created."""
     script, every = Script(conn), decisions.values()
     for id, decision in decisions.items():
@@ -93,7 +98,7 @@ def write(conn: Connection, decisions: Mapping[int, Decision], due: Slots, actor
         {"id": id, "number": number, "seconds": decision.again}
         for id, decision in decisions.items()
         if decision.again is not None
-        for number in due[id]
+        for number in decision.again_at or [None]
     ]:
         script.add(
             """INSERT INTO berth.attention (workload_id, number, due_at)
@@ -114,7 +119,7 @@ def reconcile(conn: Connection, ids: Sequence[int], actor: str) -> int:
     for decision in decisions.values():
         # What changes before this commits is judged by the old definition, and may ask for no look.
         decision.look_again(0)
-    return int(write(conn, decisions, due, actor).run())
+    return int(write(conn, decisions, actor).run())
 
 
 def start_rollouts(conn: Connection, rollouts: Mapping[int, Rollout], actor: str) -> None:

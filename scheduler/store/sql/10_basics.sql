@@ -53,10 +53,12 @@ DECLARE
 BEGIN
 END $$;
 
-CREATE OR REPLACE FUNCTION berth.attend(workloads bigint[]) RETURNS void
+-- Ask the reconciler to look at workloads: at the slot `numbers[i]` of each, or else at all of it.
+CREATE OR REPLACE FUNCTION berth.attend(workloads bigint[], numbers integer[] = NULL) RETURNS void
 LANGUAGE plpgsql {settings} AS $$
 BEGIN
-    INSERT INTO berth.attention (workload_id) SELECT DISTINCT unnest(workloads);
+    INSERT INTO berth.attention (workload_id, number)
+    SELECT DISTINCT * FROM unnest(workloads, numbers);
     IF FOUND THEN
         PERFORM pg_notify('berth_attention', '');
     END IF;

@@ -61,7 +61,8 @@ BEGIN
         FROM done ORDER BY id
     ), attention AS (
         INSERT INTO berth.attention (workload_id, number)
-        SELECT DISTINCT workload_id, CASE WHEN NOT service THEN number END FROM done
+        SELECT DISTINCT workload_id, CASE WHEN NOT service OR status = 'lost' THEN number END
+        FROM done
         WHERE CASE WHEN service THEN ends OR status = 'stopped' OR 'lost' IN (old, status)
                        OR ready <> (was).ready AND (generation > 0 OR
                            (SELECT rollout <> 'complete' FROM berth.workload
@@ -123,6 +124,7 @@ DECLARE
     changed bigint[];
     moves jsonb;
     tended bigint[];
+    slots integer[];
     told integer;
 BEGIN
     WITH wanted AS (
@@ -151,10 +153,12 @@ BEGIN
            jsonb_agg(jsonb_build_object('id', id, 'old', status, 'new', next))
                FILTER (WHERE NOT taken_up),
            array_agg(workload_id) FILTER (WHERE service OR rules ? 'gang'),
+           array_agg(CASE status WHEN 'lost' THEN number END)
+               FILTER (WHERE service OR rules ? 'gang'),
            count(CASE WHEN node_id IS NOT NULL THEN pg_notify('berth_node_' || node_id, '') END)
-    INTO changed, moves, tended, told FROM done;
+    INTO changed, moves, tended, slots, told FROM done;
 
-    PERFORM berth.move(moves, 'user', actor), berth.attend(tended);
+    PERFORM berth.move(moves, 'user', actor), berth.attend(tended, slots);
     RETURN changed;
 END $$;
 

@@ -15,6 +15,7 @@ DECLARE
     any_rules boolean;
     any_worker boolean;
     successors bigint[];  -- their services, whose next step may be due
+    slots integer[];
 BEGIN
     WITH task AS MATERIALIZED (
         SELECT w.*, t.*, t.status IS DISTINCT FROM 'pending' AS gone,
@@ -24,7 +25,7 @@ BEGIN
         LEFT JOIN LATERAL (
             SELECT ctid AS task_row, name, status, updated_at, workload_id, cpu, memory, disk,
                    counted, rules,
-                   service AND generation > 0 AS successor
+                   number, service AND generation > 0 AS successor
             FROM berth.task WHERE id = w.id FOR UPDATE) t ON true
         ORDER BY w.node_id, w.ord
     ), bid AS (
@@ -55,8 +56,9 @@ BEGIN
            coalesce(array_agg(id) FILTER (WHERE cause IS NOT NULL), '{}'),
            coalesce(array_agg(cause) FILTER (WHERE cause IS NOT NULL), '{}'),
            bool_or(counted IS NOT NULL), bool_or(rules IS NOT NULL), bool_or(worker),
-           array_agg(workload_id) FILTER (WHERE successor)
-    INTO bids, lost, causes, any_counted, any_rules, any_worker, successors FROM judged;
+           array_agg(workload_id) FILTER (WHERE successor),
+           array_agg(number) FILTER (WHERE successor)
+    INTO bids, lost, causes, any_counted, any_rules, any_worker, successors, slots FROM judged;
 
     IF claims IS NOT NULL THEN
         -- guard: claim
@@ -173,7 +175,7 @@ BEGIN
         PERFORM pg_notify('berth_node_' || node_id, '') FROM unnest(bids) WHERE worker;
     END IF;
     IF successors IS NOT NULL THEN
-        PERFORM berth.attend(successors);
+        PERFORM berth.attend(successors, slots);
     END IF;
     RETURN json_build_object('xid', pg_current_xact_id()::text::bigint, 'lost', lost, 'causes',
         causes);

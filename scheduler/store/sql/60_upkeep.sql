@@ -34,7 +34,8 @@ RETURNS integer LANGUAGE sql IMMUTABLE AS $$
     SELECT CASE WHEN rollout = 'halted' THEN coalesce(previous, revision) ELSE revision END
 $$;
 
--- The `Member`s of each {id, numbers}; a gang's are always all of them.
+-- The `Member`s of each {id, numbers}; a gang's are always all of them. A service's include
+-- its other slots' failures, which tell the nodes to avoid.
 CREATE OR REPLACE FUNCTION berth.members(wanted jsonb, recent float) RETURNS json
 LANGUAGE plpgsql STABLE {settings} AS $$
 BEGIN
@@ -58,10 +59,11 @@ BEGIN
                        date_part('epoch', now() - updated_at) AS unchanged_for,
                        coalesce(date_part('epoch', ended_at - started_at), 0) AS ran_for,
                        coalesce(date_part('epoch', now() - ended_at), 0) AS ended_ago
-                FROM (SELECT * FROM berth.task WHERE workload_id = w.id AND whole
+                FROM (SELECT * FROM berth.task WHERE workload_id = w.id AND (whole OR scope.service)
+                        AND (whole OR number = ANY (w.numbers) OR status = 'failed')
                       UNION ALL
                       SELECT * FROM berth.task WHERE workload_id = w.id
-                             AND number = ANY (w.numbers) AND NOT whole) t
+                             AND number = ANY (w.numbers) AND NOT (whole OR scope.service)) t
                 LEFT JOIN LATERAL (SELECT status = 'draining' AS draining, silent FROM berth.node
                                    WHERE id = t.node_id OFFSET 0) host ON true
                 WHERE ended_at IS NULL
@@ -73,7 +75,8 @@ BEGIN
         FROM jsonb_to_recordset(wanted) AS w (id bigint, numbers integer[]), LATERAL (
             SELECT w.numbers IS NULL OR coalesce((
                 SELECT rules ? 'gang' FROM berth.revision WHERE workload_id = w.id AND number = 1),
-                    false) AS whole
+                    false) AS whole,
+                (SELECT service FROM berth.workload WHERE id = w.id)
             OFFSET 0) scope);
 END $$;
 

@@ -72,3 +72,10 @@ def test_defaults_and_removed_services_are_left_out(client):
     client.apply({"services": [{"name": "web"}, {"name": "old"}]})
     client.remove_service("old")
     assert client.export() == {"pools": [{"name": "default"}], "services": [{"name": "web"}]}
+
+
+def test_an_ended_task_whose_pool_is_gone_is_left_out(client):
+    client.apply({"pools": [{"name": "old"}], "tasks": [{"name": "t", "pool": "old"}]})
+    client.terminate_task("t")
+    client.remove_pool("old")
+    assert client.export() == {"pools": [{"name": "default"}]}

@@ -60,3 +60,10 @@ def test_an_evicted_gang_is_queued_again_whole(client, apply):
     client.terminate_task("urgent")
     apply()
     assert len(where(client)) == 4
+
+
+def test_a_gang_whose_members_were_written_apart_is_still_placed(client, apply, sql):
+    client.apply({"tasks": [workload("gang", count=3, gang=True)]})
+    sql("UPDATE berth.task SET reason = NULL WHERE number = 2")
+    apply(nodes=[node("a")])
+    assert len(client.tasks(status="assigned")) == 3

@@ -65,7 +65,7 @@ def test_the_database_refuses_a_decision_that_is_carried_out_twice(sim, url):
         decisions = workloads.decide(rival, due)  # without holding the workload
         sim.settle()
         with pytest.raises(psycopg.errors.UniqueViolation, match="task_slot"):
-            workloads.write(rival, decisions, due, "test").run()
+            workloads.write(rival, decisions, "test").run()
     assert len(sim.tasks("web")) == 2
 
 
