@@ -138,6 +138,10 @@ def upgrade() -> None:
         sa.Column("shape", sa.JSON(), nullable=False),
         sa.Column("spec", JSONB, nullable=False),
         sa.Column("env", JSONB, nullable=False),
+        sa.CheckConstraint(
+            "least(cpu, memory, disk) >= 0 AND (counted @? '$.* ? (@ < 0)') IS NOT TRUE",
+            name="revision_amounts",
+        ),
         sa.PrimaryKeyConstraint("workload_id", "number", name="revision_pkey"),
         schema="berth",
     )

@@ -47,6 +47,10 @@ def counted(number: int, noun: str) -> str:
 
 
 def cell(value: object) -> str:
+    if value is None:
+        return ""
+    if isinstance(value, str):
+        return printable(value)
     if isinstance(value, datetime):
         return f"{age((datetime.now(UTC) - value).total_seconds())} ago"
     if isinstance(value, list):
@@ -55,7 +59,7 @@ def cell(value: object) -> str:
         return " ".join(f"{printable(key)}={cell(item)}" for key, item in value.items())
     if isinstance(value, bool):
         return "yes" if value else "no"
-    return "" if value is None else printable(str(value))
+    return printable(str(value))
 
 
 def table(header: str, rows: Iterable[Sequence[object]], empty: str = "") -> None:

@@ -1,6 +1,7 @@
 """`berth task ...`"""
 
 import codecs
+import gc
 from argparse import Namespace
 from collections.abc import Callable, Sequence
 
@@ -31,6 +32,7 @@ def task_table(tasks: Sequence[Task]) -> None:
 
 
 def task_list(args: Namespace) -> None:
+    gc.disable()  # it would take half the time of a long list, which has no cycles
     with Client(args.database_url) as client:
         tasks = client.tasks(
             status=args.status, node=args.node, workload=args.workload, limit=args.limit

@@ -10,7 +10,7 @@ from scheduler.client.manifests import PATIENCE, Manifests
 from scheduler.client.session import reads, statement, writes
 from scheduler.model.agent import Beat, Order, Report
 from scheduler.model.errors import InvalidInput, NotFound, Refused, Unavailable
-from scheduler.model.lifecycle import MOVES, START_UP, Desired, Owner, Status
+from scheduler.model.lifecycle import Desired, Status, route
 from scheduler.model.quantities import quote
 from scheduler.model.results import Task
 from scheduler.store import agents, events, overview, tasks
@@ -214,7 +214,7 @@ class Tasks(Manifests):
         order = known.get(task)
         if order is None or old not in (None, order.status):
             return False
-        steps = list(pairwise(_route(order.status, new)))
+        steps = list(pairwise(_forward(order.status, new)))
         reports = [Report(order.key, *step) for step in steps[:-1]]
         reports += [Report(order.key, *step, ready, exit_code, reason) for step in steps[-1:]]
         return bool(reports) and all(
@@ -247,17 +247,9 @@ def _status(text: str) -> Status:
         ) from None
 
 
-def _route(old: Status, new: Status) -> list[Status]:
-    """The states from one to the other, going forward only; empty if there is no such way."""
-    route = [old]
-    while (Owner.WORKER, route[-1], new) not in MOVES and not old == new == Status.RUNNING:
-        here = route[-1]
-        if new in (Status.STOPPED, Status.TERMINATED) and here in START_UP[1:]:
-            route.append(Status.STOPPING)
-        elif here in START_UP[:-1]:
-            route.append(START_UP[START_UP.index(here) + 1])
-        elif here == Status.STOPPED and new == Status.RUNNING:
-            route.append(Status.STARTING)
-        else:
-            return []
-    return [*route, new]
+def _forward(old: Status, new: Status) -> tuple[Status, ...]:
+    """The way between them, unless it makes up a restart: then the report is just stale."""
+    if old == new == Status.RUNNING:  # it sets `ready`
+        return old, new
+    way = route(old, new)
+    return () if Status.STOPPED in way[1:-1] else way

@@ -8,7 +8,7 @@ from scheduler.store import workloads
 from scheduler.store.connection import Connection, translated
 
 log = structlog.get_logger()
-BATCH = 50
+BATCH = 100
 BUSY_ELSEWHERE = 0.1  # what is due is in another replica's hands
 
 

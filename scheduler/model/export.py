@@ -2,7 +2,10 @@
 
 from collections.abc import Mapping
 from decimal import Decimal
+from functools import cache
 from typing import Any
+
+from pydantic.fields import FieldInfo
 
 from scheduler.model import entries
 from scheduler.model.fields import Duration
@@ -16,11 +19,17 @@ _NESTED: dict[str, type[entries.Entry]] = {
 }
 
 
+@cache
+def _fields(kind: type[entries.Entry]) -> list[tuple[str, Any, FieldInfo]]:
+    fields = kind.model_fields.items()
+    return [(name, field.get_default(call_default_factory=True), field) for name, field in fields]
+
+
 def export(kind: type[entries.Entry], stored: Mapping[str, Any]) -> dict[str, Any]:
     result = {}
-    for name, field in kind.model_fields.items():
+    for name, default, field in _fields(kind):
         value = stored.get(name)
-        if value is None or value == field.get_default(call_default_factory=True):
+        if value is None or value == default:
             continue
         if name in _NESTED:
             many = isinstance(value, list)
@@ -37,7 +46,7 @@ def export(kind: type[entries.Entry], stored: Mapping[str, Any]) -> dict[str, An
             value = {
                 r: float(n) if Decimal(str(float(n))) == n else str(n) for r, n in value.items()
             }
-        elif field.annotation in (float, Duration | None):
+        elif isinstance(value, int | float) and field.annotation in (float, Duration | None):
             value = format_duration(value)
         if value != {} or field.is_required():
             result[name] = list(value) if isinstance(value, tuple) else value

@@ -3,7 +3,9 @@
 The store compiles `MOVES` into the database, which consults it on every move.
 """
 
+from collections import deque
 from enum import StrEnum
+from functools import cache
 
 
 class Status(StrEnum):
@@ -69,3 +71,16 @@ MOVES = frozenset(
     for old, targets in moves.items()
     for new in targets
 )
+
+
+@cache
+def route(start: Status, goal: Status) -> tuple[Status, ...]:
+    """The fewest moves of a worker from one to the other, both included; empty if none lead."""
+    ways: deque[tuple[Status, ...]] = deque([(start,)])
+    while ways:
+        way = ways.popleft()
+        if way[-1] is goal:
+            return way
+        onward = (new for new in Status if (Owner.WORKER, way[-1], new) in MOVES)
+        ways.extend((*way, new) for new in onward if new not in way)
+    return ()

@@ -76,7 +76,7 @@ class Backlog:
 
     def first(self, snapshot: Snapshot, width: int) -> tuple[list[int], Place | None]:
         """The first `width` shapes that are awake, and the place where the next one stands."""
-        if not len(awake := (self.state >= State.AWAKE).nonzero()[0]):
+        if not self.keys or not len(awake := (self.state >= State.AWAKE).nonzero()[0]):
             return [], None
         doomed = ~self._small_enough(snapshot, slice(None), awake) & (
             self.state[awake] == State.AWAKE

@@ -165,6 +165,11 @@ sa.Table(
     required("shape", sa.JSON),
     required("spec", JSONB),
     required("env", JSONB),  # apart, so that a role can be kept from it
+    # A negative request would let its node be overbooked.
+    sa.CheckConstraint(
+        "least(cpu, memory, disk) >= 0 AND (counted @? '$.* ? (@ < 0)') IS NOT TRUE",
+        name="revision_amounts",
+    ),
 )
 
 sa.Table(

@@ -1,7 +1,7 @@
 """Ends the wait for a server that has gone silent.
 
 Keepalives miss a proxy or a server that acknowledges packets but never answers. One thread, which
-lives only while something is watched, shuts such a socket down; the waiting call then fails.
+lives only while things are being watched, shuts such a socket down; the waiting call then fails.
 """
 
 import math
@@ -18,6 +18,7 @@ from scheduler.model.errors import Unavailable
 from scheduler.store.connection import Connection
 
 TICK = 0.25
+LINGER = 10.0  # starting the thread anew would be a tenth of a small call
 
 
 class _Watch:
@@ -26,7 +27,7 @@ class _Watch:
         self.deadline = self.began + patience
         self.severed = False
         # A descriptor of our own, whose number cannot pass to something else while we hold it.
-        self.socket = socket.socket(fileno=os.dup(conn.fileno()))
+        self.descriptor = os.dup(conn.fileno())
         self._conn, self._patience, self._ask_server = conn, patience, ask_server
 
     def judge(self) -> None:
@@ -36,12 +37,14 @@ class _Watch:
         with _lock, suppress(OSError):
             if self in _watches:
                 self.severed = True
-                self.socket.shutdown(socket.SHUT_RDWR)
+                with socket.socket(fileno=os.dup(self.descriptor)) as sock:
+                    sock.shutdown(socket.SHUT_RDWR)
 
 
 _lock = threading.Lock()
 _watches: set[_Watch] = set()
 _patrol: threading.Thread | None = None
+_last_use = 0.0
 
 
 @contextmanager
@@ -50,11 +53,12 @@ def watched(conn: Connection, patience: float, *, ask_server: bool = False) -> I
 
     With `ask_server`, the work may take any time for as long as the server answers new connections.
     """
-    global _patrol
+    global _patrol, _last_use
     watch = _Watch(conn, patience, ask_server)
     try:
         with _lock:
             _watches.add(watch)
+            _last_use = watch.began
             if not (_patrol and _patrol.is_alive()):  # a fork leaves it behind
                 _patrol = threading.Thread(target=_go_round, name="watchdog", daemon=True)
                 _patrol.start()
@@ -67,7 +71,7 @@ def watched(conn: Connection, patience: float, *, ask_server: bool = False) -> I
     finally:
         with _lock:
             _watches.discard(watch)
-            watch.socket.close()
+            os.close(watch.descriptor)
 
 
 def _go_round() -> None:
@@ -75,7 +79,7 @@ def _go_round() -> None:
     while True:
         time.sleep(TICK)
         with _lock:
-            if not _watches:
+            if not _watches and time.monotonic() > _last_use + LINGER:
                 _patrol = None
                 return
             for watch in _watches:

@@ -33,6 +33,9 @@ DECLARE
     nodes json;
     present integer := 0;
     shapes json;
+    holds json;
+    any_holds boolean;
+    lowest_preemptible integer;
 BEGIN
     SELECT * INTO pool FROM berth.pool WHERE name = wanted;
     IF NOT FOUND THEN
@@ -78,26 +81,32 @@ BEGIN
         INTO shapes FROM berth.waiting WHERE key = ANY (keys);
     END IF;
 
+    SELECT (SELECT priority FROM berth.task t
+            WHERE t.pool = wanted AND preemptible AND node_id IS NOT NULL
+            ORDER BY priority LIMIT 1),
+           EXISTS (SELECT FROM berth.hold h WHERE h.pool = wanted)
+    INTO lowest_preemptible, any_holds;
+    IF any_holds THEN  -- one counts only while its task waits and its node could take it
+        SELECT json_agg(json_build_array(
+                   h.task_id, t.name, t.workload_id,
+                   (SELECT shape FROM berth.revision r
+                    WHERE r.workload_id = t.workload_id AND r.number = t.revision),
+                   h.node_id, h.cause, h.count) ORDER BY h.id)
+        INTO holds
+        FROM berth.hold h,
+             LATERAL (SELECT * FROM berth.task WHERE id = h.task_id OFFSET 0) t,
+             LATERAL (SELECT * FROM berth.node WHERE id = h.node_id OFFSET 0) n
+        WHERE h.pool = wanted AND t.status = 'pending' AND n.pool = wanted
+          AND berth.node_status(n.status, n.silent) = 'ready';
+    END IF;
+
     RETURN json_build_object(
         'cursor', pg_current_snapshot()::text, 'whole', whole, 'wake', wake IS TRUE,
         'nodes', coalesce(nodes, '[]'), 'shapes', coalesce(shapes, '[]'),
+        'holds', coalesce(holds, '[]'),
         'pool', json_build_object(
             'name', pool.name, 'strategy', pool.strategy, 'hold_after', pool.hold_after,
-            'paused', pool.paused,
-            'lowest_preemptible', (SELECT priority FROM berth.task t
-                WHERE t.pool = wanted AND preemptible AND node_id IS NOT NULL ORDER BY priority
-                LIMIT 1)),
-        -- A hold counts only while its task waits and its node could take it.
-        'holds', (SELECT coalesce(json_agg(json_build_array(
-                      h.task_id, t.name, t.workload_id,
-                      (SELECT shape FROM berth.revision r
-                       WHERE r.workload_id = t.workload_id AND r.number = t.revision),
-                      h.node_id, h.cause, h.count) ORDER BY h.id), '[]')
-                  FROM berth.hold h,
-                       LATERAL (SELECT * FROM berth.task WHERE id = h.task_id OFFSET 0) t,
-                       LATERAL (SELECT * FROM berth.node WHERE id = h.node_id OFFSET 0) n
-                  WHERE h.pool = wanted AND t.status = 'pending' AND n.pool = wanted
-                    AND berth.node_status(n.status, n.silent) = 'ready'));
+            'paused', pool.paused, 'lowest_preemptible', lowest_preemptible));
 END $$;
 
 CREATE OR REPLACE FUNCTION berth.first_parked(key uuid) RETURNS berth.task

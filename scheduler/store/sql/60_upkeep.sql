@@ -5,13 +5,16 @@
 CREATE OR REPLACE FUNCTION berth.take_due(most integer, skipped bigint[]) RETURNS json
 LANGUAGE plpgsql {settings} AS $$
 DECLARE
-    due bigint[] := ARRAY(SELECT DISTINCT workload_id FROM (
-        SELECT workload_id FROM berth.attention
-        WHERE due_at <= now() AND workload_id <> ALL (skipped)
-        ORDER BY due_at LIMIT 20 * most) first);
-    taken bigint[] := ARRAY(
-        SELECT id FROM berth.workload WHERE id = ANY (due) LIMIT most
-        FOR NO KEY UPDATE SKIP LOCKED);
+    due bigint[] := ARRAY(
+        SELECT workload_id FROM (
+            SELECT workload_id, due_at FROM berth.attention
+            WHERE due_at <= now() AND workload_id <> ALL (skipped)
+            ORDER BY due_at LIMIT 20 * most) first
+        GROUP BY workload_id ORDER BY min(due_at), workload_id);
+    taken bigint[] := ARRAY(  -- those that have waited longest
+        SELECT wanted FROM unnest(due) wanted, LATERAL (
+            SELECT FROM berth.workload WHERE id = wanted FOR NO KEY UPDATE SKIP LOCKED) locked
+        LIMIT most);
     result json;
 BEGIN
     DELETE FROM berth.attention WHERE workload_id = ANY (ARRAY(
