@@ -122,18 +122,9 @@ def place(
     shape, workload = run.shape, run.group.workload if run.numbers[0] else 0
     found = checks(snapshot, shape)
     single = len(run.ids) == 1 and not shape.gang
-    # A successor must fit beside its predecessor, but is ranked as if that were gone already.
-    # Otherwise each update would crowd a service that was evenly spread.
-    near = residents.some([shape.replaces]) if residents and single and shape.replaces else ()
-    leaving = next(
-        (t for t in near if t.id == shape.replaces and t.node_id in snapshot.position), None
-    )
-    if (
-        leaders
-        and single
-        and not leaving
-        and (best := leaders.find(shape, workload, found)) is not None
-    ):
+    leaving = _predecessor(snapshot, shape, residents) if single and residents else None
+    best = leaders.find(shape, workload, found) if single and leaders and not leaving else None
+    if best is not None:
         chosen = [best]
         snapshot.reserve(shape, workload, chosen)
     elif not (chosen := _reserve_best(snapshot, shape, workload, len(run.ids), found, leaving)):
@@ -144,6 +135,17 @@ def place(
         return Placed(run, chosen, [])
     named = zip(chosen, run.names(), strict=True)
     return Placed(run, chosen, [_claim(snapshot, shape, i, name) for i, name in named])
+
+
+def _predecessor(snapshot: Snapshot, shape: Shape, residents: Residents) -> Occupant | None:
+    """A successor must fit beside its predecessor, but is ranked as if that were gone already.
+
+    Otherwise each update would crowd a service that was evenly spread.
+    """
+    near = residents.some([shape.replaces]) if shape.replaces else ()
+    return next(
+        (t for t in near if t.id == shape.replaces and t.node_id in snapshot.position), None
+    )
 
 
 def _reserve_best(

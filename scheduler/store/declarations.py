@@ -97,9 +97,9 @@ def write_pools(conn: Connection, pools: Sequence[entries.Pool]) -> None:
 
 def write_nodes(conn: Connection, nodes: Sequence[entries.Node]) -> None:
     data = encode([vars(node) for node in nodes])
-    given = """jsonb_to_recordset(%s) AS g (name text, pool text, status text, address text,
-                   labels jsonb,
-                   capacity jsonb, allocatable jsonb, port_range integer[], host_paths text[])"""
+    given = """jsonb_to_recordset(%s) AS g (
+                   name text, pool text, status text, address text, labels jsonb, capacity jsonb,
+                   allocatable jsonb, port_range integer[], host_paths text[])"""
     names = [node.name for node in nodes]
     query = "SELECT name FROM berth.node WHERE name = ANY (%s) ORDER BY id FOR NO KEY UPDATE"
     rows(conn, query, names)
@@ -107,17 +107,16 @@ def write_nodes(conn: Connection, nodes: Sequence[entries.Node]) -> None:
         conn,
         f"""INSERT INTO berth.node (name, pool, status, address, labels, capacity, allocatable,
                                     port_low, port_high, host_paths, declared)
-            SELECT name, pool, coalesce(status,
-                (SELECT status FROM berth.node WHERE name = g.name), 'ready'),
+            SELECT name, pool,
+                   coalesce(status, (SELECT status FROM berth.node WHERE name = g.name), 'ready'),
                    address, labels, capacity, allocatable, port_range[1], port_range[2],
                    host_paths, true
             FROM {given}
             ON CONFLICT (name) DO UPDATE SET
                 (pool, status, address, labels, capacity, allocatable, port_low, port_high,
-                    host_paths, declared)
+                 host_paths, declared)
                 = (excluded.pool, excluded.status, excluded.address, excluded.labels,
-                    excluded.capacity,
-                   excluded.allocatable, excluded.port_low, excluded.port_high,
+                   excluded.capacity, excluded.allocatable, excluded.port_low, excluded.port_high,
                    excluded.host_paths, true)""",
         data,
     )
@@ -194,8 +193,8 @@ def write_services(conn: Connection, changes: Sequence[ServiceChange], actor: st
         for c in changes
         if c.rollout and c.rollout.revision > c.known.newest
     ]
-    query = """INSERT INTO berth.revision SELECT *
-               FROM jsonb_populate_recordset(NULL::berth.revision, %s)"""
+    query = """INSERT INTO berth.revision
+               SELECT * FROM jsonb_populate_recordset(NULL::berth.revision, %s)"""
     rows(conn, query, encode(revisions))
     sizes = [
         {"id": c.known.id, "replicas": replicas(c.entry), "policy": vars(c.entry.update)}

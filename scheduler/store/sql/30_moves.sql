@@ -30,21 +30,21 @@ BEGIN
             status = m.new,
             ready = CASE m.new
                 WHEN 'running' THEN coalesce(m.ready, false)
-                WHEN 'assigned' THEN t.bare AND (SELECT drivers IS NULL FROM berth.node
-                    WHERE id = t.node_id)
+                WHEN 'assigned' THEN
+                    t.bare AND (SELECT drivers IS NULL FROM berth.node WHERE id = t.node_id)
                 ELSE false END,
             taken_up = t.taken_up OR m.new = 'creating',
             requeue = t.requeue OR coalesce(m.requeue, false) AND t.desired = 'running',
             node_id = CASE WHEN NOT m.ends THEN t.node_id END,
-            started_at = CASE WHEN m.old = 'starting' AND m.new = 'running' THEN now()
-                ELSE t.started_at END,
+            started_at =
+                CASE WHEN m.old = 'starting' AND m.new = 'running' THEN now() ELSE t.started_at END,
             ended_at = CASE WHEN m.ends THEN now() END,
             lost_from = CASE m.new WHEN 'lost' THEN m.old END,
             parked_as = NULL,
             exit_code = CASE WHEN m.new <> 'starting' THEN coalesce(m.exit_code, t.exit_code) END,
             -- Why it was asked to end says more than how it then did.
-            reason = CASE WHEN t.desired = 'terminated' THEN coalesce(t.reason,
-                left(m.reason, 2000))
+            reason = CASE WHEN t.desired = 'terminated'
+                          THEN coalesce(t.reason, left(m.reason, 2000))
                           ELSE left(m.reason, 2000) END
         FROM wanted m WHERE t.id BETWEEN m.id AND m.id
         RETURNING t.*, m.old, m.ends, m.was
@@ -56,19 +56,18 @@ BEGIN
                    WHEN status = 'assigned' THEN 'resumed'
                    ELSE status END,
                actor, id, name, node,
-               jsonb_strip_nulls(jsonb_build_object('from', old, 'reason', reason, 'exit_code',
-                   exit_code))
+               jsonb_strip_nulls(
+                   jsonb_build_object('from', old, 'reason', reason, 'exit_code', exit_code))
         FROM done ORDER BY id
     ), attention AS (
         INSERT INTO berth.attention (workload_id, number)
         SELECT DISTINCT workload_id, CASE WHEN NOT service OR status = 'lost' THEN number END
         FROM done
-        WHERE CASE WHEN service THEN ends OR status = 'stopped' OR 'lost' IN (old, status)
-                       OR ready <> (was).ready AND (generation > 0 OR
-                           (SELECT rollout <> 'complete' FROM berth.workload
-                               WHERE id = workload_id))
-                   ELSE ends AND (requeue OR rules ? 'gang' OR rules ? 'retries'
-                       AND status = 'failed') END
+        WHERE CASE WHEN service THEN
+                ends OR status = 'stopped' OR 'lost' IN (old, status)
+                OR ready <> (was).ready AND (generation > 0 OR
+                    (SELECT rollout <> 'complete' FROM berth.workload WHERE id = workload_id))
+            ELSE ends AND (requeue OR rules ? 'gang' OR rules ? 'retries' AND status = 'failed') END
         RETURNING pg_notify('berth_attention', '')
     )
     SELECT coalesce(array_agg(id), '{}'),
@@ -100,11 +99,11 @@ BEGIN
         cpu_reserved = n.cpu_reserved - f.cpu,
         memory_reserved = n.memory_reserved - f.memory,
         disk_reserved = n.disk_reserved - f.disk,
-        counted_reserved = coalesce(berth.add_counts(n.counted_reserved, f.counted, -1),
-            n.counted_reserved),
+        counted_reserved = coalesce(
+            berth.add_counts(n.counted_reserved, f.counted, -1), n.counted_reserved),
         tasks = n.tasks - f.tasks
     FROM (SELECT node_id, sum(cpu) AS cpu, sum(memory) AS memory, sum(disk) AS disk,
-        count(*) AS tasks,
+                 count(*) AS tasks,
                  array_agg(counted) FILTER (WHERE counted IS NOT NULL) AS counted
           FROM unnest(freed) GROUP BY node_id) f
     WHERE n.id BETWEEN f.node_id AND f.node_id;
@@ -128,9 +127,9 @@ DECLARE
     told integer;
 BEGIN
     WITH wanted AS (
-        SELECT i.* FROM (SELECT * FROM jsonb_to_recordset(items) AS i (id bigint, reason text)
-            ORDER BY id) i,
-            LATERAL (SELECT * FROM berth.task WHERE id = i.id FOR UPDATE) t
+        SELECT i.*
+        FROM (SELECT * FROM jsonb_to_recordset(items) AS i (id bigint, reason text) ORDER BY id) i,
+             LATERAL (SELECT * FROM berth.task WHERE id = i.id FOR UPDATE) t
         WHERE CASE
             WHEN wish NOT IN ('running', 'stopped', 'terminated') THEN false  -- a submitter's
             WHEN t.desired <> 'terminated' AND t.ended_at IS NULL THEN t.desired <> wish
@@ -139,8 +138,8 @@ BEGIN
                 AND (t.requeue OR t.status = 'failed' AND t.desired <> wish) END
     ), done AS (
         UPDATE berth.task t SET desired = wish, requeue = again AND t.desired = 'running',
-            reason = CASE WHEN t.ended_at IS NULL AND wish = 'terminated' THEN w.reason
-                ELSE t.reason END
+            reason =
+                CASE WHEN t.ended_at IS NULL AND wish = 'terminated' THEN w.reason ELSE t.reason END
         FROM wanted w WHERE t.id BETWEEN w.id AND w.id
         RETURNING t.*, berth.at_once(wish, t.node) AS next
     ), events AS (

@@ -13,8 +13,8 @@ BEGIN
                    date_part('epoch', now() - min(coalesce(queued_at, created_at))) AS waited
             FROM (SELECT id, workload_id, revision, number, name, hints, updated_at, parked_as,
                          queued_at, created_at
-                  FROM unnest(tasks) ORDER BY workload_id, revision, updated_at, parked_as, hints,
-                      id) t
+                  FROM unnest(tasks)
+                  ORDER BY workload_id, revision, updated_at, parked_as, hints, id) t
             GROUP BY workload_id, revision, updated_at, parked_as, hints) g);
 END $$;
 
@@ -190,7 +190,7 @@ BEGIN
         UPDATE berth.task t SET parked_as = i.key, reason = NULL,
             updated_at = greatest(statement_timestamp(), t.updated_at + interval '1 microsecond')
         FROM jsonb_to_recordset(items) AS i (key uuid, ids bigint[])
-        WHERE t.id = ANY (i.ids) AND t.status || '' = 'pending'
+        WHERE t.id = ANY (i.ids) AND t.status = 'pending'
         RETURNING i.key)
     INSERT INTO berth.change (pool, shapes)
     SELECT wanted, array_agg(DISTINCT key) FROM parked HAVING count(*) > 0;
@@ -215,8 +215,8 @@ BEGIN
     WHERE v.id = ANY (evicted);
 
     DELETE FROM berth.hold
-    WHERE task_id = ANY (ARRAY(SELECT (h ->> 'task_id')::bigint
-        FROM jsonb_array_elements(holds) h));
+    WHERE task_id = ANY (ARRAY(
+        SELECT (h ->> 'task_id')::bigint FROM jsonb_array_elements(holds) h));
     WITH new AS (
         INSERT INTO berth.hold (pool, task_id, node_id, count, cause, expires_at)
         SELECT wanted, task_id, node_id, count, cause, now() + make_interval(secs => lasts)

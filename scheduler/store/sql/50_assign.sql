@@ -24,8 +24,7 @@ BEGIN
                  AS w (id, run, node_id, version, claimed, ord)
         LEFT JOIN LATERAL (
             SELECT ctid AS task_row, name, status, updated_at, workload_id, cpu, memory, disk,
-                   counted, rules,
-                   number, service AND generation > 0 AS successor
+                   counted, rules, number, service AND generation > 0 AS successor
             FROM berth.task WHERE id = w.id FOR UPDATE) t ON true
         ORDER BY w.node_id, w.ord
     ), bid AS (
@@ -52,7 +51,7 @@ BEGIN
     SELECT array_agg(ROW(ord, id, workload_id, cpu, memory, disk, cpu_free, memory_free, disk_free,
                          node_id, task_row, node_row, worker, name, node, counted, rules,
                          string_to_array(nullif(claimed, ''), ' '))::berth.bid)
-                             FILTER (WHERE cause IS NULL),
+               FILTER (WHERE cause IS NULL),
            coalesce(array_agg(id) FILTER (WHERE cause IS NOT NULL), '{}'),
            coalesce(array_agg(cause) FILTER (WHERE cause IS NOT NULL), '{}'),
            bool_or(counted IS NOT NULL), bool_or(rules IS NOT NULL), bool_or(worker),
@@ -63,11 +62,11 @@ BEGIN
     IF claims IS NOT NULL THEN
         -- guard: claim
         SELECT lost || array_agg(id), causes || array_agg('claim'::text) INTO lost, causes
-        FROM (SELECT id, node_id, wanted, row_number() OVER (PARTITION BY node_id, wanted
-            ORDER BY ord) AS nth
+        FROM (SELECT id, node_id, wanted,
+                     row_number() OVER (PARTITION BY node_id, wanted ORDER BY ord) AS nth
               FROM unnest(bids) b, unnest(b.claims) wanted) b
-        WHERE nth > 1 OR (SELECT true FROM berth.claim c
-            WHERE c.node_id = b.node_id AND c.name = b.wanted);
+        WHERE nth > 1
+           OR (SELECT true FROM berth.claim c WHERE c.node_id = b.node_id AND c.name = b.wanted);
         -- end
     END IF;
 
@@ -98,11 +97,11 @@ BEGIN
     IF any_counted THEN
         -- guard: counted
         SELECT lost || array_agg(id), causes || array_agg('room'::text) INTO lost, causes
-        FROM (SELECT id, node_id, key, sum(value::bigint) OVER (PARTITION BY node_id, key
-            ORDER BY ord) AS total
+        FROM (SELECT id, node_id, key,
+                     sum(value::bigint) OVER (PARTITION BY node_id, key ORDER BY ord) AS total
               FROM unnest(bids), jsonb_each(counted) WHERE id <> ALL (lost)) b
         WHERE total > (SELECT coalesce((ceiling -> key)::bigint, 0)
-            - coalesce((counted_reserved -> key)::bigint, 0)
+                            - coalesce((counted_reserved -> key)::bigint, 0)
                        FROM berth.node WHERE id = b.node_id);
         -- end
     END IF;
@@ -134,8 +133,8 @@ BEGIN
     WITH won AS (
         SELECT * FROM unnest(bids) ORDER BY ord
     ), tasks AS (
-        UPDATE berth.task t SET status = 'assigned', node_id = w.node_id, node = w.node,
-            claims = w.claims,
+        UPDATE berth.task t SET
+            status = 'assigned', node_id = w.node_id, node = w.node, claims = w.claims,
             ready = t.bare AND NOT w.worker, parked_as = NULL, reason = NULL,
             assigned_at = statement_timestamp(),
             updated_at = greatest(statement_timestamp(), t.updated_at + interval '1 microsecond')
@@ -145,8 +144,8 @@ BEGIN
             cpu_reserved = n.cpu_reserved + w.cpu,
             memory_reserved = n.memory_reserved + w.memory,
             disk_reserved = n.disk_reserved + w.disk,
-            counted_reserved = coalesce(berth.add_counts(n.counted_reserved, w.counted, 1),
-                n.counted_reserved),
+            counted_reserved = coalesce(
+                berth.add_counts(n.counted_reserved, w.counted, 1), n.counted_reserved),
             tasks = n.tasks + w.tasks
         FROM (SELECT node_row, sum(cpu)::bigint AS cpu, sum(memory)::bigint AS memory,
                      sum(disk)::bigint AS disk, count(*) AS tasks,
@@ -165,8 +164,8 @@ BEGIN
     END IF;
     IF any_rules THEN
         UPDATE berth.volume v SET node = w.node, used = true, writers = v.writers + w.writers
-        FROM (SELECT mounted, min(node) AS node, count(*)
-            FILTER (WHERE rules -> 'writes' ? mounted) AS writers
+        FROM (SELECT mounted, min(node) AS node,
+                     count(*) FILTER (WHERE rules -> 'writes' ? mounted) AS writers
               FROM unnest(bids), jsonb_array_elements_text(rules -> 'volumes') mounted
               GROUP BY mounted) w
         WHERE v.name BETWEEN w.mounted AND w.mounted;
@@ -177,6 +176,6 @@ BEGIN
     IF successors IS NOT NULL THEN
         PERFORM berth.attend(successors, slots);
     END IF;
-    RETURN json_build_object('xid', pg_current_xact_id()::text::bigint, 'lost', lost, 'causes',
-        causes);
+    RETURN json_build_object(
+        'xid', pg_current_xact_id()::text::bigint, 'lost', lost, 'causes', causes);
 END $$;

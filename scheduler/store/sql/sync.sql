@@ -5,9 +5,8 @@ CREATE OR REPLACE FUNCTION berth.task_key(id bigint, created_at timestamptz) RET
 LANGUAGE sql STABLE AS $$ SELECT id || '-' || (extract(epoch FROM created_at) * 1000000)::bigint $$;
 
 -- Register the node, or bring it up to date with its worker. Returns the new incarnation.
-CREATE OR REPLACE FUNCTION berth.greet(agent berth.agent, node_name text,
-    hello jsonb) RETURNS bigint
-LANGUAGE plpgsql {settings} AS $$
+CREATE OR REPLACE FUNCTION berth.greet(agent berth.agent, node_name text, hello jsonb)
+RETURNS bigint LANGUAGE plpgsql {settings} AS $$
 DECLARE
     issued bigint := greatest(agent.incarnation + 1, (extract(epoch FROM now()) * 1000)::bigint);
     wish berth.node := jsonb_populate_record(NULL::berth.node, hello);
@@ -17,18 +16,18 @@ BEGIN
     THEN
         RAISE EXCEPTION 'node % already has a worker with another state directory, heard % s ago; '
             'stop that one and wait 30 s, or choose another name',
-            node_name, round(extract(epoch FROM now() - agent.last_seen_at)) USING ERRCODE
-                = 'BE002';
+            node_name, round(extract(epoch FROM now() - agent.last_seen_at))
+            USING ERRCODE = 'BE002';
     END IF;
-    INSERT INTO berth.agent (node, identity, incarnation) VALUES (node_name, hello ->> 'identity',
-        issued)
+    INSERT INTO berth.agent (node, identity, incarnation)
+    VALUES (node_name, hello ->> 'identity', issued)
     ON CONFLICT (node) DO UPDATE SET identity = excluded.identity, incarnation = issued;
 
     UPDATE berth.node SET drivers = wish.drivers, reported_address = wish.address,
         labels = CASE WHEN declared THEN labels ELSE wish.labels END,
         capacity = CASE WHEN declared THEN capacity ELSE wish.capacity END,
-        allocatable = CASE WHEN declared THEN allocatable
-            ELSE wish.capacity || wish.allocatable END,
+        allocatable =
+            CASE WHEN declared THEN allocatable ELSE wish.capacity || wish.allocatable END,
         host_paths = CASE WHEN declared THEN host_paths ELSE wish.host_paths END
     WHERE name = node_name;
     IF NOT FOUND THEN
@@ -36,29 +35,28 @@ BEGIN
             RAISE EXCEPTION 'there is no pool %; declare it first', quote_literal(wish.pool)
                 USING ERRCODE = 'BE001';
         END IF;
-        INSERT INTO berth.node (name, pool, drivers, reported_address, labels, capacity,
-            allocatable, host_paths)
+        INSERT INTO berth.node (
+            name, pool, drivers, reported_address, labels, capacity, allocatable, host_paths)
         VALUES (node_name, wish.pool, wish.drivers, wish.address, wish.labels, wish.capacity,
                 wish.capacity || wish.allocatable, wish.host_paths);
     END IF;
-    INSERT INTO berth.event (type, actor, node) VALUES ('node.registered', 'worker:' || node_name,
-        node_name);
+    INSERT INTO berth.event (type, actor, node)
+    VALUES ('node.registered', 'worker:' || node_name, node_name);
     RETURN issued;
 END $$;
 
 -- Append what is new of a task's output, and keep the last 256 KiB.
-CREATE OR REPLACE FUNCTION berth.append_output(task bigint, offered bigint,
-    bytes bytea) RETURNS void
-LANGUAGE plpgsql {settings} AS $$
+CREATE OR REPLACE FUNCTION berth.append_output(task bigint, offered bigint, bytes bytea)
+RETURNS void LANGUAGE plpgsql {settings} AS $$
 DECLARE
     finish bigint := offered + length(bytes);
     from_byte bigint := greatest(offered, finish - 262144, (
-        SELECT start + length(data) FROM berth.output WHERE task_id = task ORDER BY start DESC
-        LIMIT 1));
+        SELECT start + length(data) FROM berth.output
+        WHERE task_id = task ORDER BY start DESC LIMIT 1));
 BEGIN
     IF from_byte < finish THEN
-        INSERT INTO berth.output VALUES (task, from_byte,
-            substr(bytes, (from_byte - offered + 1)::integer));
+        INSERT INTO berth.output
+        VALUES (task, from_byte, substr(bytes, (from_byte - offered + 1)::integer));
         DELETE FROM berth.output
         WHERE task_id = task AND start < finish - 262144
             AND start + length(data) <= finish - 262144;
@@ -72,15 +70,15 @@ BEGIN
         SELECT json_build_object(
             'name', t.name, 'number', greatest(t.number, 1), 'service', t.service, 'spec', r.spec,
             'env', r.env, 'host_paths', n.host_paths,
-            'ports', coalesce(berth.ports(t.claims), '{}'), 'devices',
-            coalesce(berth.devices(t.claims), '{}'),
-            'volumes', (SELECT coalesce(json_object_agg(name, name || '-' || left(uid::text, 8)),
-                '{}')
-                        FROM berth.volume
-                        WHERE name = ANY (ARRAY(
-                            SELECT jsonb_array_elements_text(t.rules -> 'volumes')))),
+            'ports', coalesce(berth.ports(t.claims), '{}'),
+            'devices', coalesce(berth.devices(t.claims), '{}'),
+            'volumes', (
+                SELECT coalesce(json_object_agg(name, name || '-' || left(uid::text, 8)), '{}')
+                FROM berth.volume
+                WHERE name = ANY (ARRAY(SELECT jsonb_array_elements_text(t.rules -> 'volumes')))),
             'gang_size', t.rules -> 'gang',
-            'gang_address', (SELECT coalesce(address, reported_address, name) FROM berth.node
+            'gang_address', (
+                SELECT coalesce(address, reported_address, name) FROM berth.node
                 WHERE name = first.node),
             'gang_port', split_part((berth.ports(first.claims))[1], '/', 1)::integer)
         FROM berth.revision r LEFT JOIN LATERAL (
@@ -130,16 +128,17 @@ BEGIN
                 node_name USING ERRCODE = 'BE002';
         END IF;
     ELSIF host.id IS NULL OR agent.identity IS NULL OR claimed > agent.incarnation THEN
-        RETURN json_build_object('incarnation', NULL, 'channel', 'berth_node_0', 'orders',
-            '[]'::json,
+        RETURN json_build_object(
+            'incarnation', NULL, 'channel', 'berth_node_0', 'orders', '[]'::json,
             'accepted', ARRAY(SELECT false FROM jsonb_array_elements(beat -> 'reports')));
     ELSIF claimed < agent.incarnation THEN
         RAISE EXCEPTION 'another worker has taken over node %', node_name USING ERRCODE = 'BE002';
     END IF;
 
     IF host.silent THEN  -- it takes new work only together with the reports below
-        PERFORM berth.move(jsonb_agg(jsonb_build_object('id', id, 'old', 'lost', 'new',
-            lost_from)), 'worker', actor)
+        PERFORM berth.move(
+            jsonb_agg(jsonb_build_object('id', id, 'old', 'lost', 'new', lost_from)),
+            'worker', actor)
         FROM berth.task WHERE node_id = host.id AND status = 'lost';
         UPDATE berth.node SET silent = false WHERE id = host.id;
         INSERT INTO berth.event (type, actor, node) VALUES ('node.returned', actor, node_name);
@@ -147,8 +146,8 @@ BEGIN
     END IF;
 
     FOR item IN SELECT * FROM jsonb_array_elements(beat -> 'output') LOOP
-        PERFORM berth.append_output(id, (item ->> 'offset')::bigint,
-            decode(item ->> 'data', 'base64'))
+        PERFORM berth.append_output(
+            id, (item ->> 'offset')::bigint, decode(item ->> 'data', 'base64'))
         FROM berth.task t WHERE id = split_part(item ->> 'key', '-', 1)::bigint
           AND t.node = node_name AND berth.task_key(id, created_at) = item ->> 'key';
     END LOOP;
@@ -179,12 +178,12 @@ BEGIN
         END IF;
     END IF;
 
-    RETURN json_build_object('incarnation', claimed, 'channel', 'berth_node_' || host.id,
-        'accepted', accepted,
+    RETURN json_build_object(
+        'incarnation', claimed, 'channel', 'berth_node_' || host.id, 'accepted', accepted,
         'orders', (
             SELECT coalesce(json_agg(json_build_object(
-                'key', key, 'task_id', t.id, 'status', t.status, 'desired', t.desired, 'ready',
-                t.ready,
+                'key', key, 'task_id', t.id, 'status', t.status, 'desired', t.desired,
+                'ready', t.ready,
                 'launch', CASE WHEN NOT beat -> 'known' ? key THEN berth.launch(t, host) END)
                 ORDER BY t.id), '[]')
             FROM berth.task t, berth.task_key(t.id, t.created_at) key
