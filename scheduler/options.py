@@ -18,6 +18,11 @@ if TYPE_CHECKING:
 _PASSWORD = r"(?<=://)([^:/]*:).*(?=@)|(password\s*=).*"
 
 
+def _masked(message: str) -> str:
+    """A URL that is typed in the wrong place comes back in the error."""
+    return re.sub(_PASSWORD, r"\1\2...", message, flags=re.DOTALL)
+
+
 class Parser(argparse.ArgumentParser):
     def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
         parsed = super().parse_args(args, namespace)
@@ -27,7 +32,7 @@ class Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         """One line. argparse quotes what it did not expect, which may be a URL or an `--env`."""
-        message = re.sub(_PASSWORD, r"\1\2...", message, flags=re.DOTALL)
+        message = _masked(message)
         if message.startswith("unrecognized"):
             message = re.sub(r"=.*", "=...", message, flags=re.DOTALL)
         elif found := re.fullmatch(r"(.*invalid choice: '(.*)') \(choose from (.*)\)", message):
@@ -116,7 +121,8 @@ def run(command: Callable[[], int]) -> NoReturn:
         finally:
             sys.stdout.flush()  # here, where its failure can still be reported
     except BerthError as error:
-        code = _complain(error.exit_code, *str(error).split("\n"))
+        lines = [_masked(line) for line in str(error).split("\n")]
+        code = _complain(error.exit_code, *lines)
     except KeyboardInterrupt:
         code = _complain(130, "interrupted")
     except MemoryError:

@@ -326,12 +326,13 @@ def _programs(top: Commands) -> None:
     p.add_argument("--prefix", default="berth", help="of their names; default berth")
     p = top.add(
         "db",
-        "start or stop the embedded PostgreSQL, or print its URL",
+        "start or stop the embedded PostgreSQL, print its URL, or open psql on it",
         module="programs",
         database=False,
         json=False,
     )
-    p.add_argument("action", choices=["start", "stop", "url"])
+    p.add_argument("action", choices=["start", "stop", "url", "psql"])
+    p.add_argument("rest", nargs=argparse.REMAINDER, metavar="...", help="arguments for psql")
     top.add(
         "schema",
         "print the manifest's JSON Schema, for editors",

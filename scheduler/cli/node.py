@@ -96,8 +96,14 @@ def _show_drain(state: Drain, dry_run: bool) -> None:
 
 def node_remove(args: Namespace) -> None:
     with Client(args.database_url) as client:
+        node = client.node(args.name)
         volumes = client.remove_node(args.name, force=args.force)
     output.show(args, {"removed": [args.name], "volumes_unbound": volumes}, f"removed {args.name}")
+    if node.last_seen_at:
+        output.note(
+            f"its worker was last heard {output.cell(node.last_seen_at)}; "
+            "if that or any of its tasks still runs, stop them on the node"
+        )
     for volume in volumes:
         output.note(f"volume {volume} was on it, and starts empty where it is next used")
 

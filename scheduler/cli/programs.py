@@ -1,6 +1,8 @@
 """The commands that are programs or set-up, rather than calls to a cluster."""
 
 import json
+import os
+import shlex
 from argparse import Namespace
 
 from scheduler import options
@@ -66,7 +68,12 @@ def db(args: Namespace) -> None:
     from scheduler.store.embedded import Embedded, default_home
 
     server = Embedded(default_home())
-    if args.action == "stop":
+    if args.action == "psql":
+        command = [*shlex.split(server.psql_command()), *args.rest]
+        os.execvp(command[0], command)
+    elif args.rest:
+        raise InvalidInput(f"`berth db {args.action}` takes no arguments")
+    elif args.action == "stop":
         server.stop()
     elif args.action == "start":
         from scheduler.store.migrate import upgrade

@@ -2,6 +2,7 @@
 
 import gc
 import re
+import signal
 import sys
 from argparse import Namespace
 from collections import Counter
@@ -103,6 +104,8 @@ def run(args: Namespace) -> int:
     fields["requests"] = {
         r: given[r] for r in ("cpu", "memory", "disk", "gpu") if given[r] is not None
     }
+    # `timeout` and a cancelled job say SIGTERM where a person says Ctrl-C.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     with Client(args.database_url) as client:
         try:
             task = client.run(queue=args.queue, **fields)

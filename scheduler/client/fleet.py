@@ -5,7 +5,7 @@ from collections.abc import Callable
 from scheduler.client.manifests import PATIENCE
 from scheduler.client.session import Session, reads, statement, writes
 from scheduler.model.errors import InvalidInput, NotFound, Refused, Unavailable
-from scheduler.model.quantities import quote
+from scheduler.model.quantities import MAX_SECONDS, quote
 from scheduler.model.results import Drain, Node, Pool, Rebalance, Volume
 from scheduler.store import agents, events, fleet, overview, tasks
 
@@ -40,6 +40,8 @@ class Fleet(Session):
 
         What is still there after `deadline` seconds is terminated.
         """
+        if deadline is not None and not 0 <= deadline <= MAX_SECONDS:
+            raise InvalidInput(f"the deadline must be between 0 and {MAX_SECONDS} seconds")
         if dry_run:
             state = self._drain_state(name)[0]
             state.timed |= deadline is not None
@@ -80,14 +82,14 @@ class Fleet(Session):
 
     @writes
     def remove_node(self, name: str, *, force: bool = False) -> list[str]:
-        """Forget a node. One that is in use must be offline, unless `force` is given.
+        """Forget a node. One in use must be offline with no live worker, unless `force` is given.
 
         Its tasks end as terminated: you vouch that their processes are gone. Its volumes, which
         are returned, start empty wherever they are next used.
         """
         node = fleet.lock_node(self._conn, name)
         volumes: list[str] = node["volumes"]
-        if (node["tasks"] or volumes) and node["status"] != "offline" and not force:
+        if (node["tasks"] or volumes) and not (node["gone"] or force):
             what = f"{node['tasks']} task(s)" if node["tasks"] else f"volume {volumes[0]}"
             raise Refused(f"node {name} is in use by {what}; empty it first, or give --force")
         fleet.remove_node(self._conn, node["id"], name, self._actor)
@@ -149,6 +151,8 @@ class Fleet(Session):
         from scheduler.planner.rebalance import rebalance
         from scheduler.store import declarations, pools
 
+        if max_moves is not None and max_moves < 0:
+            raise InvalidInput("max_moves cannot be negative")
         conn, result = self._conn, Rebalance([], 0)
         if not dry_run:
             declarations.lock(conn)

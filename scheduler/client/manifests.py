@@ -107,6 +107,7 @@ class Manifests(Session):
             volumes=pools.volumes(conn),
             residents=lambda pool: pools.Occupants(conn, pool),
             members=lambda id: workloads.members(conn, {id: [None]})[id],
+            dependents=lambda nodes: workloads.dependents(conn, nodes),
         )
         return dry_run(manifest, declarations.existing(conn, manifest), world)
 

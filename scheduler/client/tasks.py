@@ -235,6 +235,8 @@ class Tasks(Manifests):
     def _require_ended(found: list[Found], advice: str) -> None:
         for task in found:
             if not task.ended:
+                if task.status == Status.LOST:
+                    advice = "it ends when its node returns, or with `berth node remove`"
                 raise Refused(f"{task.name} is {task.status}; {advice}")
 
 

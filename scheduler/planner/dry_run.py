@@ -24,7 +24,7 @@ from scheduler.planner.changes import (
 from scheduler.planner.members import Member, NewTasks
 from scheduler.planner.placement import Placed, Run, Unplaced, plan, queue
 from scheduler.planner.records import Group, Hold, Node, Occupant, Pool, Residents, Volume
-from scheduler.planner.services import Policy, Service, hosts, reconcile_service
+from scheduler.planner.services import Policy, Service, hosts, outdated, reconcile_service
 from scheduler.planner.snapshot import Snapshot
 
 UNUSED_IDS = 2**62  # above every real ID, as new ones would be
@@ -52,6 +52,8 @@ class World:
     volumes: dict[str, Volume] = field(default_factory=dict)
     residents: Callable[[str], Residents] = lambda pool: Nobody()
     members: Callable[[int], Sequence[Member]] = lambda workload: ()
+    # The services that these nodes bear on, in the order in which the reconciler takes them.
+    dependents: Callable[[Sequence[str]], Sequence[Service]] = lambda nodes: ()
 
 
 def dry_run(manifest: Manifest, existing: Existing, world: World) -> results.Plan:
@@ -59,14 +61,35 @@ def dry_run(manifest: Manifest, existing: Existing, world: World) -> results.Pla
     run = _DryRun(manifest, existing, world)
     run.result.changes = changes.summary
     for change in changes.services:
-        run.reconcile(change)
+        run.reconcile(_changed(change))
     for entry in changes.created:
         shape = shape_of(entry.spec())
         nodes = hosts(run.snapshots[entry.pool], shape) if on_every_node(entry) else {}
         run.create(entry.pool, next(run.ids), entry.name, shape, first_tasks(entry, nodes))
+    done = {change.known.id for change in changes.services}
+    for service in world.dependents([node.name for node in changes.nodes]) if changes.nodes else ():
+        if service.id not in done:
+            run.reconcile(service)
     for name in sorted(run.snapshots):
         run.place(name)
     return run.result
+
+
+def _changed(change: ServiceChange) -> Service:
+    entry, known, rollout = change.entry, change.known, change.rollout
+    shape, policy = shape_of(entry.spec()), Policy(**entry.update.model_dump())
+    service = Service(
+        known.id, known.name, entry.pool, shape, replicas(entry), policy, known.revision
+    )
+    service = replace(service, previous=known.previous, rollout=known.rollout)
+    if rollout:
+        service = replace(
+            service, rollout=rollout.state, revision=rollout.revision, previous=rollout.previous
+        )
+    if known.before and service.target != service.revision:
+        spec = known.before.spec
+        service = replace(service, pool=spec["pool"], shape=shape_of(spec))
+    return service
 
 
 class _DryRun:
@@ -76,6 +99,7 @@ class _DryRun:
         self.result = results.Plan([], [], [], [], {})
         self.pending = defaultdict(list, world.pending)
         self.ending: set[int] = set()
+        self.concerned = set(manifest.workloads)  # whose waiting tasks are worth listing
         for name, volume in manifest.volumes.items():
             old = world.volumes.get(name, Volume())
             world.volumes[name] = Volume(volume.node or old.node, volume.shared, old.writers)
@@ -122,34 +146,22 @@ class _DryRun:
             result[pool].append(node)
         return result
 
-    def reconcile(self, change: ServiceChange) -> None:
-        entry, known, rollout = change.entry, change.known, change.rollout
-        shape, policy = shape_of(entry.spec()), Policy(**entry.update.model_dump())
-        service = Service(
-            known.id, known.name, entry.pool, shape, replicas(entry), policy, known.revision
-        )
-        service = replace(service, previous=known.previous, rollout=known.rollout)
-        if rollout:
-            service = replace(
-                service, rollout=rollout.state, revision=rollout.revision, previous=rollout.previous
-            )
-        if known.before and service.target != service.revision:
-            spec = known.before.spec
-            service = replace(service, pool=spec["pool"], shape=shape_of(spec))
-        members = self.world.members(known.id)
-        nodes = hosts(self.snapshots[service.pool], service.shape) if on_every_node(entry) else {}
+    def reconcile(self, service: Service) -> None:
+        members = self.world.members(service.id)
+        for member in members:
+            if not member.ended and (entry := self.manifest.nodes.get(member.node or "")):
+                member.draining = entry.status == "draining" if entry.status else member.draining
+        everywhere = service.replicas is None
+        nodes = hosts(self.snapshots[service.pool], service.shape) if everywhere else {}
         decision = reconcile_service(service, members, nodes)
         for member in members:
-            stale = member.live and member.revision != service.revision
-            stale = stale and service.rollout != "halted"
-            if why := decision.terminate.get(
-                member.id, stale and f"replaced by revision {service.revision}"
-            ):
-                self.result.displaced.append(
-                    results.Displaced(task_name(known.name, member.number), member.node, why)
-                )
+            why = decision.terminate.get(member.id) or (member.live and outdated(service, member))
+            if why:
+                name = task_name(service.name, member.number)
+                self.result.displaced.append(results.Displaced(name, member.node, why))
         self.ending |= decision.terminate.keys()
-        self.create(service.pool, known.id, known.name, service.shape, decision.create)
+        self.concerned.add(service.name)
+        self.create(service.pool, service.id, service.name, service.shape, decision.create)
 
     def create(
         self, pool: str, workload: int, name: str, shape: Shape, spans: list[NewTasks]
@@ -187,7 +199,7 @@ class _DryRun:
             shape: explain.reason(snapshot, shape) for shape in {run.shape for run in waiting}
         }
         for run in waiting:
-            if run.group.name in self.manifest.workloads or not self.manifest.workloads:
+            if run.group.name in self.concerned or not self.manifest.workloads:
                 self.result.unplaced += [
                     results.Unplaced(name, reasons[run.shape]) for name in run.names()
                 ]

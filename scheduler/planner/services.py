@@ -68,6 +68,19 @@ def hosts(snapshot: Snapshot, shape: Shape) -> dict[str, str]:
     }
 
 
+def outdated(service: Service, member: Member) -> str | None:
+    """Why a task is to be replaced, if it is."""
+    if member.revision != service.target and service.rollout != "halted":
+        return f"replaced by revision {service.target}"
+    if service.replicas is None or member.rooted:
+        return None  # it could only be replaced where it is
+    if member.status == Status.LOST:
+        return f"replaced, as node {member.node} is lost"
+    if member.draining:
+        return f"replaced, as node {member.node} is draining"
+    return f"moved to node {member.move_to}" if member.move_to else None
+
+
 def reconcile_service(
     service: Service, members: Sequence[Member], nodes: Mapping[str, str]
 ) -> Decision:
@@ -205,17 +218,6 @@ class _Step:
         self.decision.terminate[member.id] = reason
         slot.live.remove(member)
 
-    def _outdated(self, member: Member) -> str | None:
-        if member.revision != self.target and self.service.rollout != "halted":
-            return f"replaced by revision {self.target}"
-        if self.service.replicas is None or member.rooted:
-            return None  # it could only be replaced where it is
-        if member.status == Status.LOST:
-            return f"replaced, as node {member.node} is lost"
-        if member.draining:
-            return f"replaced, as node {member.node} is draining"
-        return f"moved to node {member.move_to}" if member.move_to else None
-
     def _move_target(self, member: Member) -> str | None:
         """Where rebalancing sends it, if nothing more pressing has come up since."""
         pressed = member.revision != self.target or member.status == Status.LOST or member.draining
@@ -237,7 +239,7 @@ class _Step:
             return f"revision {pending.revision} is no longer wanted"
         if slot.dormant:
             return f"node {slot.host} takes no new tasks"
-        if first is not pending and not self._outdated(first):
+        if first is not pending and not outdated(self.service, first):
             return "its predecessor can stay"
         if pending.hints.node != (slot.host or self._move_target(first)):
             return "it was meant for another node"
@@ -262,11 +264,11 @@ class _Step:
         if len(slot.live) < 2 or slot.live[-1].node is None:
             return
         old, new = slot.live[0], slot.live[-1]
-        flaw = self._outdated(new) or (new.revision != self.target and "the rollout halted")
-        if flaw and not (new.ready and (self._outdated(old) or not old.ready)):
+        flaw = outdated(self.service, new) or (new.revision != self.target and "the rollout halted")
+        if flaw and not (new.ready and (outdated(self.service, old) or not old.ready)):
             self._end(slot, new, flaw)
         elif new.ready or not (old.ready or new.status == Status.LOST):
-            self._end(slot, old, self._outdated(old) or "replaced")
+            self._end(slot, old, outdated(self.service, old) or "replaced")
 
     def _excuse_outbid(self, slots: Sequence[Slot]) -> None:
         """A predecessor that dies may leave its room to a sibling that had none.
@@ -289,7 +291,7 @@ class _Step:
             if self.service.policy.max_unavailable:
                 self.decision.look_again(BUDGET_POLL)
             return False
-        self._end(slot, old, f"{self._outdated(old)}, which needs its room")
+        self._end(slot, old, f"{outdated(self.service, old)}, which needs its room")
         return old.ready
 
     def _in_flight(self, slot: Slot) -> bool:
@@ -303,7 +305,7 @@ class _Step:
         return starting and new.revision == self.target and new.expected
 
     def _backing_off(self, slot: Slot) -> bool:
-        vacant = not slot.live or (len(slot.live) == 1 and self._outdated(slot.live[0]))
+        vacant = not slot.live or (len(slot.live) == 1 and outdated(self.service, slot.live[0]))
         return bool(slot.wanted and vacant and self._attempt(slot))
 
     def _needs_task(self, slot: Slot, steps: int) -> bool:
@@ -311,7 +313,7 @@ class _Step:
         if len(slot.live) != 1:
             return not slot.live
         (only,) = slot.live
-        if not self._outdated(only) or only.id in self.decision.stay:
+        if not outdated(self.service, only) or only.id in self.decision.stay:
             return False
         return not only.ready or (steps > 0 and not slot.changing_hands())
 

@@ -1,8 +1,12 @@
 """The history: writing an event, and reading or following them."""
 
+import re
+
 import msgspec
 from msgspec import Struct
 
+from scheduler.model.errors import InvalidInput
+from scheduler.model.quantities import quote
 from scheduler.model.results import Event
 from scheduler.store.connection import Connection, Row, encode, rows, value
 
@@ -48,12 +52,14 @@ def read(
             OR xid = ANY (%(running)s::int8[]))""": after,
     }
     where = " AND ".join(test for test, given in tests.items() if given is not None) or "true"
-    _, xmax, running = (after or "0:0:").split(":")
+    if not (cursor := re.fullmatch(r"[0-9]+:([0-9]{1,18}):([0-9,]*)", after or "0:0:")):
+        raise InvalidInput(f"{quote(after)} is not the cursor of a page of events")
+    xmax, running = cursor.groups()
     query = f"""
         SELECT json_build_object('cursor', pg_current_snapshot()::text,
                                  'events', coalesce(json_agg(e ORDER BY event_id), '[]'))::text
         FROM (SELECT id AS event_id, at, type, task_id, task, node, actor,
-            coalesce(detail, '{{}}') AS detail
+                     coalesce(detail, '{{}}') AS detail
               FROM berth.event WHERE {where}
               ORDER BY id {"+ 0" if after or task_ids else ""} DESC LIMIT %(limit)s) e"""
     given = {"task_ids": task_ids, "node": node, "type": type, "limit": limit}

@@ -60,10 +60,13 @@ def lock_node(conn: Connection, name: str) -> Row:
     id = value(conn, "SELECT id FROM berth.node WHERE name = %s", name)
     rows(conn, "SELECT FROM berth.task WHERE node_id = %s ORDER BY id FOR UPDATE", id)
     rows(conn, "SELECT FROM berth.node WHERE id = %s FOR UPDATE", id)
-    query = """SELECT id, berth.node_status(status, silent) AS status, tasks,
-                      ARRAY(SELECT name FROM berth.volume WHERE node = n.name
-                          ORDER BY name) AS volumes
-               FROM berth.node n WHERE name = %s"""
+    query = """
+        SELECT id, tasks,
+               ARRAY(SELECT name FROM berth.volume WHERE node = n.name ORDER BY name) AS volumes,
+               silent OR status = 'offline' AND NOT EXISTS (
+                   SELECT FROM berth.agent
+                   WHERE node = n.name AND last_seen_at > now() - interval '30 seconds') AS gone
+        FROM berth.node n WHERE name = %s"""
     return _one(rows(conn, query, name), "node", name)
 
 

@@ -52,6 +52,17 @@ def _owners(conn: Connection, ids: Sequence[int]) -> list[Service | Job]:
     return fetch(conn, Service | Job, query, array(ids))  # type: ignore[arg-type]
 
 
+def dependents(conn: Connection, nodes: Sequence[str]) -> list[Service]:
+    """The services that a change to these nodes may give new tasks."""
+    query = """SELECT ARRAY(
+                   SELECT id FROM berth.workload WHERE service AND replicas IS NULL
+                   UNION
+                   SELECT workload_id FROM berth.task WHERE service AND node_id = ANY (ARRAY(
+                       SELECT id FROM berth.node WHERE name = ANY (%s::text[]))))"""
+    owners = _owners(conn, value(conn, query, list(nodes)))
+    return [owner for owner in owners if isinstance(owner, Service)]
+
+
 class Hosts:
     """The nodes of every-node services. A pool is read when first needed, and once."""
 

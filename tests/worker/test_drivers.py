@@ -35,7 +35,12 @@ def test_a_task_sees_its_own_variables_and_none_of_the_workers(bench, monkeypatc
     listing = bench.run(
         "",
         command=["env"],
-        env={"QUOTED": "it's $HOME `id` é", "log.level": "debug", "BERTH_NODE": "forged"},
+        env={
+            "QUOTED": "it's $HOME `id` é",
+            "log.level": "debug",
+            "BERTH_NODE": "forged",
+            "OPTIND": "x",
+        },
         ports=[Port(80, "tcp"), Port(53, "udp")],
         published=[f"{web}/tcp", f"{dns}/udp"],
         gang_size=4,
@@ -46,6 +51,7 @@ def test_a_task_sees_its_own_variables_and_none_of_the_workers(bench, monkeypatc
     expected = {
         "QUOTED": "it's $HOME `id` é",
         "log.level": "debug",
+        "OPTIND": "x",
         "BERTH_TASK": "job.2",
         "BERTH_NODE": "a",
         "BERTH_INDEX": "2",

@@ -48,6 +48,18 @@ exec "$@"
 """
 # Standard output holds the lock. On a full disk the output is lost, not the task.
 _LOGGER = f'split -b {output.SEGMENT} -a {output.SUFFIX_LENGTH} - "$1" || exec cat >/dev/null'
+# Read-only or special in dash or bash, which would refuse the value and print it, or change it.
+_SHELLS_OWN = {
+    "OPTIND",
+    "PPID",
+    "UID",
+    "EUID",
+    "RANDOM",
+    "SECONDS",
+    "LINENO",
+    "SHELLOPTS",
+    "BASHOPTS",
+}
 _ROOM = b" " * 32  # for the supervisor's two lines, which then need no free space on the disk
 
 
@@ -89,7 +101,7 @@ class Context:
     def _script(self, command: Sequence[str]) -> str:
         lines, odd = [], []
         for name, value in self.env.items():
-            if re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+            if re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name) and name not in _SHELLS_OWN:
                 lines.append(f"export {name}={shlex.quote(value)}")
             else:  # a name such as `log.level`, which no shell can hold
                 odd.append(f"{name}={value}")

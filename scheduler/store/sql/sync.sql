@@ -107,8 +107,8 @@ BEGIN
     SELECT * INTO agent FROM berth.agent a WHERE a.node = node_name FOR NO KEY UPDATE;
     IF (CASE WHEN token IS NULL THEN pg_has_role(session_user, current_user, 'MEMBER')
              ELSE agent.token_hash = sha256(convert_to(token, 'UTF8')) END) IS NOT TRUE THEN
-        RAISE EXCEPTION 'the token for node % is missing or wrong; get one with `berth node token`',
-            node_name USING ERRCODE = 'BE001';
+        RAISE EXCEPTION 'the token for node % is missing or wrong, or the node was removed; '
+            'get one with `berth node token`', node_name USING ERRCODE = 'BE001';
     END IF;
 
     SELECT * INTO host FROM berth.node WHERE name = node_name;

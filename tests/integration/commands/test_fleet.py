@@ -2,6 +2,8 @@
 
 import pytest
 
+from scheduler.model.errors import InvalidInput, Refused
+
 pytestmark = pytest.mark.usefixtures("cluster")
 
 
@@ -72,3 +74,32 @@ def test_a_refusal_changes_nothing(cli, contents, args, code, message):
     assert (result.code, result.out) == (code, "")
     assert message in result.err
     assert contents() == before
+
+
+def test_a_node_in_use_is_not_removed_under_its_live_worker(client, sql):
+    a = {"name": "a", "capacity": {"cpu": 1, "memory": "1Gi"}, "status": "offline"}
+    client.apply({"nodes": [a], "volumes": [{"name": "data", "node": "a"}]})
+    sql("INSERT INTO berth.agent (node, last_seen_at) VALUES ('a', now())")
+    with pytest.raises(Refused, match="in use by 3 task"):
+        client.remove_node("a")
+    sql("UPDATE berth.agent SET last_seen_at = now() - interval '1 minute'")
+    assert "data" in client.remove_node("a")
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda client: client.rebalance(max_moves=-1),
+        lambda client: client.drain("a", deadline=float("nan")),
+        lambda client: client.event_page("junk"),
+    ],
+)
+def test_senseless_arguments_are_refused(client, call):
+    with pytest.raises(InvalidInput, match=r"negative|deadline|cursor"):
+        call(client)
+
+
+def test_a_url_in_place_of_a_name_does_not_show_its_password(cli):
+    assert cli("task", "show", "postgresql://me:hunter2@db/x").err == (
+        "error: there is no task 'postgresql://me:...@db/x'\n"
+    )

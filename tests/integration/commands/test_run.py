@@ -53,11 +53,12 @@ def test_a_task_that_no_replica_answers_is_withdrawn(client, node, settle, queue
     ]
 
 
-def test_ctrl_c_withdraws_the_task(client, spawn):
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_ctrl_c_withdraws_the_task(client, spawn, number):
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits "ignore"
     process = spawn("berth", "run")
     until(client.tasks)
-    process.send_signal(signal.SIGINT)
+    process.send_signal(number)
     assert (process.wait(60), process.log.read_text()) == (130, "error: interrupted\n")
     assert [task.status for task in client.tasks()] == ["terminated"]
 

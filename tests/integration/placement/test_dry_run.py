@@ -43,3 +43,22 @@ def test_scaling_a_halted_service_plans_the_revision_that_worked(client, apply):
     apply(**scaled)
     assert plan.displaced == []
     assert planned(plan) == {"web.3": held(client)["web.3"]} == {"web.3": ("a", [], [])}
+
+
+def test_a_new_node_gets_its_every_node_task_after_what_came_with_it(client, apply):
+    apply(nodes=[node("a", cpu=2)], services=[workload("agent", replicas="every-node")])
+    manifest = {"nodes": [node("b", cpu=2), node("c", cpu=2)], "tasks": [workload("big", cpu=2)]}
+    plan = client.plan(manifest)
+    assert {a.task: a.node for a in plan.assignments} == {"big": "b", "agent.3": "c"}
+    assert [u.task for u in plan.unplaced] == ["agent.2"]
+    apply(**manifest)
+    assert held(client) == {"agent.1": ("a", [], [])} | planned(plan)
+
+
+def test_a_node_declared_draining_shows_its_replicas_move(client, apply):
+    apply(nodes=[node("a"), node("b")], services=[workload("web")])
+    manifest = {"nodes": [node("a", status="draining")]}
+    plan = client.plan(manifest)
+    assert [(d.task, d.node) for d in plan.displaced] == [("web.1", "a")]
+    apply(**manifest)
+    assert held(client) == planned(plan) == {"web.1": ("b", [], [])}
