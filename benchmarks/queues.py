@@ -74,7 +74,7 @@ def soak(rig: Rig) -> Iterator[Sample]:
     end = """SELECT berth.desire(jsonb_agg(jsonb_build_object('id', id)), 'terminated', false,
                  'bench')
              FROM unnest(%s::bigint[]) id"""
-    rng, names, marks = random.Random(1), count(), []
+    rng, names, marks, owed = random.Random(1), count(), [], 0
     with rig.cluster() as cluster:
         _full(cluster, 100_000, "--retention", "30s")
         for _ in range(5):
@@ -82,10 +82,11 @@ def soak(rig: Rig) -> Iterator[Sample]:
             while time.monotonic() - began < SOAK_SECONDS / 5:
                 ids = cluster.value(holding, rng.sample(range(1, 1001), 10))
                 cluster.value(end, ids)
-                requests = {"cpu": "1", "memory": f"{100 + rng.randrange(100)}Mi"}
-                cluster.client.apply(
-                    {"tasks": [task(f"c{next(names)}", count=len(ids), requests=requests)]}
-                )
+                if (owed := owed + len(ids)) >= 1000:
+                    requests = {"cpu": "1", "memory": f"{100 + rng.randrange(100)}Mi"}
+                    more = task(f"c{next(names)}", count=owed, requests=requests)
+                    cluster.client.apply({"tasks": [more]})
+                    owed = 0
                 until(lambda: cluster.placed() == 4000)
                 placed += len(ids)
             memory = cluster.replicas[0].memory_info().rss
