@@ -158,5 +158,6 @@ BEGIN
 END $$;
 
 CREATE OR REPLACE TRIGGER touch BEFORE UPDATE ON berth.task FOR EACH ROW
-WHEN (new.updated_at <= old.updated_at OR old.node IS NOT NULL)
+WHEN (new.updated_at <= old.updated_at
+    OR old.node IS NOT NULL AND (new.node IS DISTINCT FROM old.node OR new.status = 'pending'))
 EXECUTE FUNCTION berth.touch_task();

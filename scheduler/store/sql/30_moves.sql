@@ -28,6 +28,7 @@ BEGIN
     ), done AS (
         UPDATE berth.task t SET
             status = m.new,
+            updated_at = statement_timestamp(),  -- spares it the trigger, unless that is too early
             ready = CASE m.new
                 WHEN 'running' THEN coalesce(m.ready, false)
                 WHEN 'assigned' THEN
@@ -68,7 +69,7 @@ BEGIN
                 OR ready <> (was).ready AND (generation > 0 OR
                     (SELECT rollout <> 'complete' FROM berth.workload WHERE id = workload_id))
             ELSE ends AND (requeue OR rules ? 'gang' OR rules ? 'retries' AND status = 'failed') END
-        RETURNING pg_notify('berth_attention', '')
+        RETURNING true
     )
     SELECT coalesce(array_agg(id), '{}'),
            array_agg(was) FILTER (WHERE ends AND (was).node_id IS NOT NULL),
@@ -76,6 +77,8 @@ BEGIN
                    'new', berth.at_once(desired, node)))
                FILTER (WHERE old = 'lost' AND NOT ends AND NOT taken_up),
            count(CASE WHEN ends OR 'pending' IN (old, status) THEN pg_notify('berth', pool) END)
+               + (SELECT count(pg_notify('berth_attention', ''))
+                  FROM (SELECT FROM attention LIMIT 1) any_row)
     INTO moved, freed, deferred, told FROM done;
 
     IF freed IS NOT NULL THEN
