@@ -1,7 +1,6 @@
 """`berth dev`: a whole cluster on this machine, until Ctrl-C."""
 
 import os
-import socket
 import sys
 import time
 from contextlib import ExitStack, suppress
@@ -9,6 +8,7 @@ from contextlib import ExitStack, suppress
 from scheduler.cli import local
 from scheduler.cli.files import read_files
 from scheduler.client import Client
+from scheduler.listening import authority, listen
 from scheduler.model.errors import BerthError
 from scheduler.options import printable
 from scheduler.store.embedded import Embedded, default_home
@@ -17,7 +17,7 @@ from scheduler.store.migrate import upgrade
 REPLICAS = 2
 
 
-def run(files: list[str], reset: bool, ui_address: str) -> int:
+def run(files: list[str], reset: bool, ui_address: tuple[str, int]) -> int:
     manifest = read_files(files)
     server = Embedded(default_home())
     with suppress(KeyboardInterrupt), local.claim(server.home, "berth dev"), ExitStack() as stack:
@@ -27,7 +27,7 @@ def run(files: list[str], reset: bool, ui_address: str) -> int:
         server.start()
         upgrade(server.url)
         daemons = stack.enter_context(local.Daemons(server))
-        address = _free_address(ui_address)
+        address = _free_address(*ui_address)
         dashboard = daemons.start_dashboard(address)
         with Client(server.url) as client:
             daemons.start_worker(client)  # first, as the files may name its node
@@ -42,17 +42,12 @@ def run(files: list[str], reset: bool, ui_address: str) -> int:
     return 0
 
 
-def _free_address(address: str) -> str:
-    """`address`, or another port of the same host if that one is taken."""
-    host, _, port = address.rpartition(":")
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    for candidate in (int(port), 0):
-        with (
-            suppress(OSError),
-            socket.create_server((host.strip("[]"), candidate), family=family) as probe,
-        ):
-            return f"{host}:{probe.getsockname()[1]}"
-    return address  # no address of this machine: the dashboard will say so
+def _free_address(host: str, port: int) -> str:
+    """That address, or another port of the same host if that one is taken."""
+    for candidate in (port, 0):
+        with suppress(BerthError), listen((host, candidate), "the dashboard") as probe:
+            return authority(host, probe.getsockname()[1])
+    return authority(host, port)  # no address of this machine: the dashboard will say so
 
 
 def _greet(server: Embedded, address: str, daemons: local.Daemons) -> None:

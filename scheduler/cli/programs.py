@@ -35,8 +35,7 @@ def dev(args: Namespace) -> int:
 
     if args.database_url:
         raise InvalidInput("`berth dev` runs on the embedded database; leave out --database-url")
-    host, port = args.listen
-    return run(args.files, args.reset, f"[{host}]:{port}" if ":" in host else f"{host}:{port}")
+    return run(args.files, args.reset, args.listen)
 
 
 def ui(args: Namespace) -> None:
