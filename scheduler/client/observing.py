@@ -98,9 +98,7 @@ class Observing(Session):
         waiting = (t for t in found if t.status in (TaskStatus.PENDING, TaskStatus.REJECTED))
         task = next(waiting, found[0])
         snapshot = pools.snapshot(conn, task.pool)
-        for occupant in pools.Occupants(conn, task.pool).some([task.id]):
-            if occupant.id == task.id and snapshot.has(occupant):
-                snapshot.release(occupant)
+        snapshot.release_tasks(pools.Occupants(conn, task.pool), {task.id})
         group = pools.group_of(conn, task.id)
         if task.gang:  # room is held under its first member
             group = replace(group, ids=[tasks.find(conn, group.name)[0].id])

@@ -173,7 +173,7 @@ class _DryRun:
 
     def place(self, pool: str) -> None:
         snapshot, residents = self.snapshots[pool], self.world.residents(pool)
-        self._release(snapshot, residents, self.ending)
+        snapshot.release_tasks(residents, self.ending)
         groups = [group for g in self.pending[pool] if (group := _without(g, self.ending)).ids]
         runs = queue(snapshot, groups)
         outcomes = map(Unplaced, runs) if snapshot.pool.paused else plan(snapshot, runs, residents)
@@ -193,7 +193,7 @@ class _DryRun:
             if outcome.room and outcome.room.holds[0].cause == "replace":
                 going.add(outcome.run.shape.replaces)
         if going:  # what it leads to is what happens once those are gone
-            self._release(snapshot, residents, going - self.ending)
+            snapshot.release_tasks(residents, going - self.ending)
             waiting = list(self._retry(snapshot, waiting))
         reasons = {
             shape: explain.reason(snapshot, shape) for shape in {run.shape for run in waiting}
@@ -211,12 +211,6 @@ class _DryRun:
                 self._record(snapshot, outcome)
             else:
                 yield outcome.run
-
-    @staticmethod
-    def _release(snapshot: Snapshot, residents: Residents, ids: set[int]) -> None:
-        for task in residents.some(sorted(ids)) if ids else ():
-            if task.id in ids and snapshot.has(task):
-                snapshot.release(task)
 
     def _record(self, snapshot: Snapshot, placed: Placed) -> None:
         ports = len(placed.run.shape.ports)

@@ -113,7 +113,7 @@ def reconcile_losses(
     if service.replicas is None or service.rollout in UNDER_WAY:
         return None
     slots = [
-        Slot(number, tasks, [task for task in tasks if task.live], number <= service.replicas)
+        Slot.of(number, tasks, wanted=number <= service.replicas)
         for number, tasks in by_number(members).items()
         if number in numbers
     ]

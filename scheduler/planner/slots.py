@@ -21,6 +21,10 @@ class Slot:
     dormant: bool = False  # its host takes no new task, so what is there is left as it is
     outbid: bool = False  # its room went to a sibling, so nothing waits for it
 
+    @classmethod
+    def of(cls, number: int, members: list[Member], wanted: bool = False) -> "Slot":
+        return cls(number, members, [member for member in members if member.live], wanted)
+
     def unavailable(self) -> bool:
         """Whether it counts against `max_unavailable`."""
         if self.outbid or any(member.ready and not member.silent for member in self.live):
@@ -49,10 +53,7 @@ def lay_out(
     members: Sequence[Member], replicas: int | None, nodes: Mapping[str, str]
 ) -> list[Slot]:
     """The slots that are wanted or have tasks, by number. `replicas` is None for every node."""
-    slots = {
-        number: Slot(number, tasks, [task for task in tasks if task.live])
-        for number, tasks in by_number(members).items()
-    }
+    slots = {number: Slot.of(number, tasks) for number, tasks in by_number(members).items()}
     hosts: Mapping[int, str | None] = (
         _one_on_each(slots, nodes) if replicas is None else dict.fromkeys(range(1, replicas + 1))
     )

@@ -4,7 +4,7 @@ A node keeps its position for as long as the snapshot lives; `rank` gives the or
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence, Set
 from contextlib import contextmanager
 from itertools import count, islice
 from typing import Any, TypeVar
@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from scheduler.model.shape import Shape
-from scheduler.planner.records import OUTSIDER, Hold, Node, Occupant, Pool, Volume
+from scheduler.planner.records import OUTSIDER, Hold, Node, Occupant, Pool, Residents, Volume
 
 Ints = NDArray[np.int64]
 Mask = NDArray[np.bool_]
@@ -179,6 +179,12 @@ class Snapshot:
         """Whether a task that was read at another moment can be released from this snapshot."""
         i = self.position.get(task.node_id)
         return i is not None and set(map(parse_claim, task.claims)) <= set(self._claims[i])
+
+    def release_tasks(self, residents: Residents, ids: Set[int]) -> None:
+        """Release those of these tasks that hold a reservation here."""
+        for task in residents.some(sorted(ids)) if ids else ():
+            if task.id in ids and self.has(task):
+                self.release(task)
 
     def release(self, task: Occupant) -> None:
         i = self.position[task.node_id]
