@@ -111,13 +111,13 @@ class Round:
 
     def _set_aside(self, shape: Shape, runs: list[Run]) -> None:
         snapshot, backlog = self._mirror.snapshot, self._mirror.backlog
-        reason = explain.reason(snapshot, shape)
         if shape.reject and not shape.holder:
+            reason = explain.reason(snapshot, shape)
             self.writes.rejected.update((id, reason) for run in runs for id in run.ids)
             return
         key = rounds.shape_key(snapshot.pool.name, shape)
         if ids := [id for run in runs if run.group.parked_as != key for id in run.ids]:
-            self.writes.parked[key] = Parking(key, shape, reason, ids)
+            self.writes.parked[key] = Parking(key, shape, explain.reason(snapshot, shape), ids)
         elif key in backlog.position:
             backlog.state[backlog.position[key]] = State.ASLEEP
 
